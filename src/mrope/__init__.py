@@ -1,0 +1,32 @@
+"""Exact, fast rotary position embeddings for multimodal models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mrope.rotary import QKNorm as QKNorm
+    from mrope.rotary import Rope as Rope
+    from mrope.rotary import Table as Table
+    from mrope.spec import Spec as Spec
+    from mrope.spec import YaRN as YaRN
+
+# Rooms load on first use, so that reading a config does not import torch.
+_ROOMS = {
+    "spec": ("Spec", "YaRN"),
+    "rotary": ("QKNorm", "Rope", "Table"),
+}
+_ROOM_OF = {name: room for room, names in _ROOMS.items() for name in names}
+__all__ = sorted(_ROOM_OF)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _ROOM_OF:
+            raise AttributeError(f"module 'mrope' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"mrope.{_ROOM_OF[name]}"), name)
+        return value

@@ -1,0 +1,34 @@
+"""Checks that turn an argument into a plain Python number."""
+
+import sys
+from collections.abc import Iterable
+from itertools import islice
+from numbers import Integral, Real
+
+
+def whole(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}; got {value!r}")
+    return int(value)
+
+
+def finite(name: str, value: object, *, above: float | None = None) -> float:
+    # The comparison also turns away NaN, and integers too large for a float.
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) <= sys.float_info.max:
+        raise ValueError(f"{name} must be a finite number; got {value!r}")
+    if above is not None and float(value) <= above:
+        raise ValueError(f"{name} must be above {above:g}; got {value!r}")
+    return float(value)
+
+
+def listed(name: str, values: object, low: int, high: int) -> list[object]:
+    """Read `low` to `high` items, and no further into an endless iterable."""
+    count = f"{low}" if low == high else f"{low} to {high}"
+    if isinstance(values, str | bytes | dict | set) or not isinstance(values, Iterable):
+        raise ValueError(f"{name} must be a sequence of {count} numbers; got {values!r}")
+    items = list(islice(values, high + 1))
+    if not low <= len(items) <= high:
+        raise ValueError(
+            f"{name} must hold {count} numbers; got {'more' if len(items) > high else len(items)}"
+        )
+    return items
