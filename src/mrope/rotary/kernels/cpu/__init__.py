@@ -1,0 +1,5 @@
+NAME = "numba"
+
+
+def supports(dtype: object) -> bool:
+    return False

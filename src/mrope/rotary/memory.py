@@ -1,0 +1,86 @@
+"""What must hold of a tensor's memory before a kernel gets its address."""
+
+from functools import lru_cache
+from types import SimpleNamespace
+
+import numpy as np
+from torch import Tensor
+
+from mrope.rotary.checks import NAMES
+from mrope.rotary.kernels.contract import Tensors
+
+# Shape, strides in bytes, and bytes per element.
+Footprint = tuple[tuple[int, ...], tuple[int, ...], int]
+_OVERLAP_SEARCH_STEPS = 100_000
+
+
+def span(x: Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
+    if x.numel() == 0:
+        return 0
+    return (
+        1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    ) * x.itemsize
+
+
+def check_backed(names: tuple[str, ...], tensors: Tensors, spans: tuple[int, ...]) -> None:
+    """Refuse a tensor whose storage was freed or shrunk under it, as sharded training does to weights."""
+    for x, size in zip(tensors, spans, strict=True):
+        if size and x.untyped_storage().nbytes() < x.storage_offset() * x.itemsize + size:
+            name = next(name for name, each in zip(names, tensors, strict=False) if each is x)
+            raise ValueError(f"{name} reaches past the end of its storage; was that freed or resized?")
+
+
+class WriteGuard:
+    """Refuses an in-place call in which q or k shares memory with itself or with another input."""
+
+    def __init__(self, inputs: Tensors) -> None:
+        for name, x in zip(NAMES[:2], inputs, strict=False):
+            if _may_repeat_elements(x):
+                raise ValueError(
+                    f"inplace=True needs each element of {name} at its own address; "
+                    f"got shape {tuple(x.shape)} with strides {x.stride()}"
+                )
+        self._spans = [span(x) for x in inputs]
+        self._footprints = [
+            (tuple(x.shape), tuple(s * x.itemsize for s in x.stride()), x.itemsize) for x in inputs
+        ]
+        filled = [index for index, size in enumerate(self._spans) if size]
+        self._pairs = [(a, b) for a in filled for b in filled if a < min(b, 2)]
+
+    def check(self, inputs: Tensors) -> None:
+        starts = [x.data_ptr() for x in inputs]
+        for a, b in self._pairs:
+            gap = starts[b] - starts[a]
+            if -self._spans[b] < gap < self._spans[a] and _overlap(
+                self._footprints[a], self._footprints[b], gap
+            ):
+                raise ValueError(f"inplace=True needs {NAMES[a]} and {NAMES[b]} not to overlap in memory")
+
+
+def _may_repeat_elements(x: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return x.numel() > 0
+        reach += (size - 1) * stride
+    return False
+
+
+@lru_cache(maxsize=256)
+def _overlap(first: Footprint, second: Footprint, gap: int) -> bool:
+    """Exact, because views of one packed qkv tensor interleave without touching."""
+
+    def outline(footprint: Footprint, address: int) -> np.ndarray:
+        shape, strides, itemsize = footprint
+        interface = {"shape": shape, "strides": strides, "typestr": f"V{itemsize}", "data": (address, True)}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    # NumPy reasons about the made-up addresses and never reads them.
+    origin = 1 << 60
+    try:
+        return np.shares_memory(
+            outline(first, origin), outline(second, origin + gap), max_work=_OVERLAP_SEARCH_STEPS
+        )  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
