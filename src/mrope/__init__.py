@@ -4,15 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from mrope.positions.result import Positions as Positions
+    from mrope.positions.segments import Image as Image
+    from mrope.positions.segments import Text as Text
+    from mrope.positions.segments import Video as Video
+    from mrope.positions.segments import place as place
     from mrope.rotary import QKNorm as QKNorm
     from mrope.rotary import Rope as Rope
     from mrope.rotary import Table as Table
+    from mrope.schemes import Scheme as Scheme
+    from mrope.schemes import load as load
     from mrope.spec import Spec as Spec
     from mrope.spec import YaRN as YaRN
 
 # Rooms load on first use, so that reading a config does not import torch.
 _ROOMS = {
     "spec": ("Spec", "YaRN"),
+    "positions.result": ("Positions",),
+    "positions.segments": ("Image", "Text", "Video", "place"),
+    "schemes": ("Scheme", "load"),
     "rotary": ("QKNorm", "Rope", "Table"),
 }
 _ROOM_OF = {name: room for room, names in _ROOMS.items() for name in names}

@@ -1,0 +1,162 @@
+"""Positions for the batch that a processor returns."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from mrope.positions.arrays import Array, device_of, to_array, to_indices
+from mrope.positions.blocks import Block, padding_block, text_block
+from mrope.positions.layout import lay_out
+from mrope.positions.limits import check_total
+from mrope.positions.media import MediaQueue
+from mrope.positions.result import Positions
+from mrope.positions.rule import Rule
+
+TEXT, IMAGE, VIDEO = 0, 1, 2  # The values of mm_token_type_ids.
+
+
+def batch_positions(
+    batch: Mapping[str, object], rule: Rule | None, axes: int, start: object, cu_seqlens: object, cut: bool
+) -> Positions:
+    if not isinstance(batch, Mapping):
+        raise ValueError(f"batch must be a mapping, such as a processor returns; got {type(batch).__name__}")
+    kinds, device = _read_kinds(batch, rule)
+    rows, columns = kinds.shape
+    mask = _read_mask(batch.get("attention_mask"), kinds)
+    packing = _read_packing(batch.get("cu_seq_lens_q") if cu_seqlens is None else cu_seqlens, rows, columns)
+    bounds = [row * columns for row in range(rows + 1)] if packing is None else packing.tolist()
+    unit = "row" if packing is None else "sample"
+
+    queues = _read_media(batch, rule)
+    samples = _match(kinds.ravel(), None if mask is None else mask.ravel(), bounds, queues, unit, cut)
+    for queue in queues.values():
+        queue.check_used_up(f"{unit} {len(samples) - 1}")
+    real = None if mask is None or np.count_nonzero(mask) == mask.size else mask != 0
+    return lay_out(samples, start, (axes, rows, columns), device, real, packing)
+
+
+def _match(
+    kinds: Array, mask: Array | None, bounds: list[int], queues: dict[int, MediaQueue], unit: str, cut: bool
+) -> list[list[Block]]:
+    """Turn each sample's runs of like tokens into blocks."""
+    runs = _find_runs(kinds, mask, bounds)
+    videos = queues.get(VIDEO)
+    samples: list[list[Block]] = []
+    for begin, end in pairwise(bounds):
+        blocks: list[Block] = []
+        index = begin
+        while index < end:
+            stop, kind, attended = next(runs)
+            if attended != 1:
+                if attended != 0:
+                    raise ValueError(
+                        f"attention_mask must hold 0 or 1; got {attended} in {unit} {len(samples)} at index "
+                        f"{index - begin}. Packed samples are told apart by cu_seqlens"
+                    )
+                blocks.append(padding_block(stop - index))
+            elif kind == TEXT:
+                blocks.append(text_block(stop - index))
+            elif kind in queues:
+                queue = queues[kind]
+                try:
+                    queue.fill(blocks, stop - index, stop == end or _is_padding(mask, stop, end), cut)
+                except ValueError as error:
+                    place = f"{unit} {len(samples)}, {queue.kind} {queue.index} at index {index - begin}"
+                    raise ValueError(f"{place}: {error}") from None
+            else:
+                known = "0 (text), 1 (image) or 2 (video)" if queues else "0 under a scheme for text alone"
+                raise ValueError(
+                    f"mm_token_type_ids must hold {known}; got {kind} in {unit} {len(samples)} at index "
+                    f"{index - begin}"
+                )
+            index = stop
+        if videos and videos.frames_left:
+            try:
+                videos.end_sample(cut)
+            except ValueError as error:
+                raise ValueError(f"{unit} {len(samples)}, video {videos.index}: {error}") from None
+        samples.append(blocks)
+    return samples
+
+
+def _is_padding(mask: Array | None, begin: int, end: int) -> bool:
+    return mask is not None and not mask[begin] and not mask[begin:end].any()
+
+
+def _find_runs(kinds: Array, mask: Array | None, bounds: list[int]) -> Iterator[tuple[int, int, float]]:
+    """The end, kind and mask value of each run of like tokens. No run crosses from one sample to the next."""
+    is_edge = np.empty(len(kinds) + 1, bool)
+    inner = np.not_equal(kinds[1:], kinds[:-1], out=is_edge[1:-1])
+    if mask is not None:
+        inner |= mask[1:] != mask[:-1]
+    is_edge[bounds] = True
+    edges = is_edge.nonzero()[0]
+    firsts = edges[:-1]
+    attended = [1] * len(firsts) if mask is None else mask[firsts].tolist()
+    return zip(edges[1:].tolist(), kinds[firsts].tolist(), attended, strict=True)
+
+
+def _read_kinds(batch: Mapping[str, object], rule: Rule | None) -> tuple[Array, torch.device]:
+    tokens, types = batch.get("input_ids"), batch.get("mm_token_type_ids")
+    if tokens is None and types is None:
+        raise ValueError(f"batch must hold input_ids or mm_token_type_ids; got the keys {list(batch)}")
+    device = device_of(types if tokens is None else tokens)
+    if types is not None:
+        kinds = _read_rows("mm_token_type_ids", types)
+        # Only the shape of input_ids is needed here, and a tensor tells that without a transfer.
+        if tokens is not None and getattr(tokens, "shape", None) != kinds.shape:
+            _check_same_shape("mm_token_type_ids", kinds, _read_rows("input_ids", tokens))
+        return kinds, device
+    ids = _read_rows("input_ids", tokens)
+    kinds = np.zeros(ids.shape, np.int8)
+    if rule is not None:
+        kinds[ids == rule.image_token_id] = IMAGE
+        kinds[ids == rule.video_token_id] = VIDEO
+    return kinds, device
+
+
+def _read_mask(value: object, kinds: Array) -> Array | None:
+    if value is None:
+        return None
+    mask = _read_rows("attention_mask", value, "biuf")
+    _check_same_shape("attention_mask", mask, kinds)
+    return mask
+
+
+def _read_rows(name: str, value: object, dtype_kinds: str = "iu") -> Array:
+    array = to_array(name, value, dtype_kinds)
+    if array.ndim not in (1, 2):
+        raise ValueError(f"{name} must have shape [batch, seq] or [seq]; got {list(array.shape)}")
+    check_total(name, array.size)
+    return array if array.ndim == 2 else array[None]
+
+
+def _check_same_shape(name: str, array: Array, tokens: Array) -> None:
+    if array.shape != tokens.shape:
+        raise ValueError(f"{name} must have the tokens' shape, {list(tokens.shape)}; got {list(array.shape)}")
+
+
+def _read_packing(value: object, rows: int, columns: int) -> Array | None:
+    if value is None:
+        return None
+    if rows != 1:
+        raise ValueError(f"cu_seqlens needs all samples in one row; got {rows} rows")
+    bounds = to_indices("cu_seqlens", value, columns)
+    if bounds.ndim != 1 or not len(bounds) or bounds[0] or bounds[-1] != columns or any(np.diff(bounds) < 0):
+        raise ValueError(f"cu_seqlens must rise from 0 to the row's length, {columns}; got {bounds}")
+    return bounds
+
+
+def _read_media(batch: Mapping[str, object], rule: Rule | None) -> dict[int, MediaQueue]:
+    images, videos = batch.get("image_grid_thw"), batch.get("video_grid_thw")
+    if rule is None:
+        for name, grids in (("image_grid_thw", images), ("video_grid_thw", videos)):
+            if grids is not None and to_array(name, grids).size:
+                raise ValueError(f"this scheme places text alone, but the batch has {name}")
+        return {}
+    return {
+        IMAGE: MediaQueue("image", images, rule),
+        VIDEO: MediaQueue("video", videos, rule, batch.get("second_per_grid_ts")),
+    }

@@ -1,0 +1,26 @@
+"""How large an input may be, and the checks that hold it to that."""
+
+from numbers import Integral, Real
+
+MAX_TOKENS = 2**28  # 6 GiB of ids.
+MAX_SIDE = 2**24  # Frame indices are exact in fp32 up to here.
+MAX_TIME = 2**40
+MAX_POSITION = 2**53
+
+
+def integer(name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}; got {value!r}")
+    return int(value)
+
+
+def duration(name: str, value: object) -> float:
+    # The comparison also turns away NaN.
+    if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= MAX_TIME:
+        raise ValueError(f"{name} must be a number from 0 to {MAX_TIME}; got {value!r}")
+    return float(value)
+
+
+def check_total(name: str, tokens: int) -> None:
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"{name} must hold at most {MAX_TOKENS} tokens; got {tokens}")

@@ -1,0 +1,6 @@
+"""From a config to all that a model needs to be run as it was trained."""
+
+from mrope.schemes.scheme import Scheme
+from mrope.schemes.sources import load
+
+__all__ = ["Scheme", "load"]

@@ -1,0 +1,96 @@
+"""`load`: find a config or a saved scheme, wherever it is."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mrope.schemes.configs import read_config
+from mrope.schemes.families import PRESETS
+from mrope.schemes.scheme import FORMAT, Scheme, read_saved
+
+MAX_FILE_BYTES = 2**24
+_CONFIG_NAME = "config.json"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
+
+
+def load(source: object) -> Scheme:
+    """The scheme of a preset, hub id, folder, JSON file, dict or transformers config.
+
+    >>> load("qwen3-vl").text.head_dim
+    128
+    """
+    if isinstance(source, Scheme):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _load_named(source)
+    document = source.to_dict() if hasattr(source, "to_dict") else source
+    if not isinstance(document, Mapping):
+        raise ValueError(
+            "source must be a preset, hub id, folder, JSON file, dict or transformers config; "
+            f"got {type(source).__name__}"
+        )
+    return _read(document)
+
+
+def _read(document: Mapping[str, Any]) -> Scheme:
+    return read_saved(document) if document.get("format") == FORMAT else read_config(document)
+
+
+def _load_named(source: str | os.PathLike[str]) -> Scheme:
+    name = os.fspath(source)
+    path = os.path.expanduser(name)
+    folder = os.path.isdir(path)
+    if folder:
+        path = os.path.join(path, _CONFIG_NAME)
+    # As in transformers, a checkpoint on disk goes before anything else of its name.
+    if not os.path.isfile(path):
+        if source in PRESETS:
+            return read_config(PRESETS[name])
+        if folder:
+            raise ValueError(f"the folder {name!r} has no {_CONFIG_NAME}")
+        if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+            raise ValueError(
+                f"there is no file or folder {name!r}, and it is neither a hub id (owner/model) nor a preset "
+                f"({', '.join(PRESETS)})"
+            )
+        path = _download(source)
+    try:
+        return _read(_parse(path))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from error
+
+
+def _parse(path: str) -> Mapping[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"the file cannot be read: {error.strerror}") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"the file is too large for a config: over {MAX_FILE_BYTES >> 20} MiB")
+    if not content.strip():
+        raise ValueError("the file is empty")
+    try:
+        document = json.loads(content)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"the file is cut short or is not JSON: {error}") from error
+    if not isinstance(document, dict):
+        raise ValueError(f"the file must hold a JSON object; got {type(document).__name__}")
+    return document
+
+
+def _download(hub_id: str) -> str:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise ValueError(f"{hub_id!r} is not on disk, and hub ids need `pip install mrope[hf]`") from error
+    try:
+        return hf_hub_download(hub_id, _CONFIG_NAME)
+    except Exception as error:
+        raise ValueError(
+            f"{hub_id!r} is not on disk, and the hub did not give its config: {error}"
+        ) from error
