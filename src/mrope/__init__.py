@@ -4,7 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from mrope.integrations.collator import PackingCollator as PackingCollator
+    from mrope.integrations.patching import patch as patch
+    from mrope.integrations.patching import unpatch as unpatch
+    from mrope.integrations.streaming import StreamingCache as StreamingCache
     from mrope.positions.result import Positions as Positions
+    from mrope.positions.rule import Rule as Rule
     from mrope.positions.segments import Image as Image
     from mrope.positions.segments import Text as Text
     from mrope.positions.segments import Video as Video
@@ -21,9 +26,13 @@ if TYPE_CHECKING:
 _ROOMS = {
     "spec": ("Spec", "YaRN"),
     "positions.result": ("Positions",),
+    "positions.rule": ("Rule",),
     "positions.segments": ("Image", "Text", "Video", "place"),
     "schemes": ("Scheme", "load"),
     "rotary": ("QKNorm", "Rope", "Table"),
+    "integrations.collator": ("PackingCollator",),
+    "integrations.patching": ("patch", "unpatch"),
+    "integrations.streaming": ("StreamingCache",),
 }
 _ROOM_OF = {name: room for room, names in _ROOMS.items() for name in names}
 __all__ = sorted(_ROOM_OF)

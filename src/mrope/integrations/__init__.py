@@ -1,0 +1,1 @@
+"""mrope inside transformers: the patch, the packing collator and the streaming cache."""

@@ -1,0 +1,158 @@
+"""Our positions in the models that take images: in `forward`, in `generate` and from turn to turn."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from mrope.integrations import ledger, media
+from mrope.integrations.attention import CACHE_ARGUMENT
+from mrope.integrations.overrides import Override
+from mrope.integrations.streaming import StreamingCache
+from mrope.positions.result import Positions
+from mrope.positions.rule import Rule
+from mrope.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Placer:
+    """A scheme, and the order in which the stock `forward` takes its arguments."""
+
+    scheme: Scheme
+    rule: Rule
+    arguments: tuple[str, ...]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def place_media(
+        self, inputs: Mapping[str, Any], new: int, mask: Tensor | None, start: Tensor | None
+    ) -> tuple[Positions, dict[str, Any]]:
+        """The positions of the last `new` tokens, and the changes to `inputs` that leave out cached media."""
+        types = media.token_types(inputs, self.rule)
+        changes = {} if start is None else media.without_cached(inputs, types, new, self.rule)
+        batch = {**inputs, **changes, "mm_token_type_ids": types[:, -new:], "attention_mask": mask}
+        return self.scheme.positions(batch | {"input_ids": None, "cu_seq_lens_q": None}, start), changes
+
+
+class Multimodal(Override):
+    """The model that joins the tower to the decoder."""
+
+    _mrope: Placer
+
+    def forward(self, *args: Any, **inputs: Any) -> Any:
+        for name, value in zip(self._mrope.arguments, args, strict=False):
+            inputs[name] = value
+        tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        cache = inputs.get(CACHE_ARGUMENT, inputs.get("past_key_values"))
+        stock_forward = super().forward  # type: ignore[misc]
+        if tokens is None:
+            raise ValueError("the model needs input_ids or inputs_embeds; got neither")
+        rows, new = tokens.shape[:2]
+        is_placed = inputs.get("position_ids") is not None
+        if cache is not None and not isinstance(cache, Cache) and is_placed:  # A paged cache has no length.
+            return stock_forward(**inputs)
+        if is_placed and new == 1 and ledger.exists(cache) and cache.is_compileable:
+            # A static cache's decoding step may be a CUDA graph, which can't read a length or keep a tensor.
+            return stock_forward(**inputs)
+
+        cached = 0 if cache is None else _length(cache)
+        if isinstance(cache, StreamingCache):
+            cache.check_input(rows, inputs.pop("attention_mask", None))
+        mask = _mask_of_new(inputs.get("attention_mask"), cached, new)
+        if not is_placed:
+            inputs["position_ids"], _ = _place(self, inputs, tokens, cache, cached, new, mask)
+        outputs = stock_forward(**inputs)
+        for output in outputs if isinstance(outputs, tuple) else outputs.values():
+            if isinstance(output, Cache):
+                ledger.extend(output, cached, rows, inputs["position_ids"], mask)
+        return outputs
+
+    def get_rope_index(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        given = signature(super().get_rope_index).bind_partial(*args, **kwargs)  # type: ignore[misc]
+        positions = self._mrope.scheme.positions(given.arguments)
+        return positions.ids, positions.deltas
+
+
+class Generation(Override):
+    """The model with `generate`, which asks once for the prompt's positions and counts on from the last."""
+
+    def _prepare_position_ids_for_generation(
+        self: Any, inputs_tensor: Tensor, model_kwargs: dict[str, Any]
+    ) -> Tensor:
+        rows, given = inputs_tensor.shape[:2]
+        cache = model_kwargs.get(CACHE_ARGUMENT)
+        cached = 0 if cache is None else _length(cache)
+        mask = model_kwargs.get("attention_mask")
+        if isinstance(cache, StreamingCache):
+            cache.check_input(rows, mask)
+            mask = torch.ones(rows, cached + given, dtype=torch.long, device=inputs_tensor.device)
+            model_kwargs["attention_mask"] = mask
+        elif mask is None:
+            mask = torch.ones(rows, given, dtype=torch.long, device=inputs_tensor.device)
+        new = min(given, mask.shape[1] - cached)
+        if new < 1:
+            raise ValueError(
+                f"attention_mask must cover the {cached} cached tokens and at least one more; "
+                f"got {mask.shape[1]} columns"
+            )
+
+        inputs = {**model_kwargs, "input_ids": inputs_tensor if inputs_tensor.dim() == 2 else None}
+        if inputs["input_ids"] is None and model_kwargs["input_ids"].shape[1] == given:
+            inputs["input_ids"] = model_kwargs["input_ids"]
+        counts = (mask.long().cumsum(1) - 1).masked_fill(mask == 0, 0)
+        if cached or media.has_grids(inputs):
+            ids, changes = _place(self.base_model, inputs, inputs_tensor, cache, cached, new, mask[:, -new:])
+        else:
+            ids, changes = counts[:, -new:].expand(3, -1, -1), {}
+        for key, value in changes.items():
+            if value is None:
+                del model_kwargs[key]
+            else:
+                model_kwargs[key] = value
+        position_ids = counts.repeat(4, 1, 1)
+        position_ids[1:, :, -new:] = ids
+        return position_ids  # type: ignore[no-any-return]
+
+
+def _place(
+    model: Any,
+    inputs: Mapping[str, Any],
+    tokens: Tensor,
+    cache: Any,
+    cached: int,
+    new: int,
+    mask: Tensor | None,
+) -> tuple[Tensor, dict[str, Any]]:
+    """The ids `[3, batch, new]` of the tokens that follow the cache, and what `place_media` would change."""
+    rows, device = tokens.shape[0], tokens.device
+    start = ledger.read(cache, cached, rows)[:, -1].to(device) if cached else None
+    if media.has_grids(inputs):
+        positions, changes = model._mrope.place_media(inputs, new, mask, start)
+        if start is None:
+            model.rope_deltas = positions.deltas  # Only for code that reads it; we never do.
+        return positions.ids, changes
+    # Text takes tensor operations alone, so that it compiles whole.
+    steps = torch.arange(new, device=device)
+    if start is not None:
+        steps = start[:, None] + (steps if mask is None else (mask.to(device) != 0).cumsum(1) - 1)
+    return steps.expand(3, rows, new), {}
+
+
+def _length(cache: Any) -> int:
+    length = cache.get_seq_length()
+    return int(length) if isinstance(length, Tensor) else length  # type: ignore[no-any-return]
+
+
+def _mask_of_new(mask: object, cached: int, new: int) -> Tensor | None:
+    """The padding mask of the new tokens. Masks that are already built for attention tell us nothing."""
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        return None
+    if mask.shape[1] < cached + new:
+        raise ValueError(
+            f"attention_mask must cover the {cached} cached tokens and the {new} new ones; "
+            f"got {mask.shape[1]} columns"
+        )
+    return mask[:, cached : cached + new]
