@@ -5,8 +5,6 @@ import os
 import uuid
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +19,6 @@ if TYPE_CHECKING:
 FORMAT = "mrope-scheme"
 VERSION = 1
 _PARTS: dict[str, type[Spec | Rule]] = {"text": Spec, "vision": Spec, "rule": Rule}
-# Placing tokens needs torch and reading a config must not. An import statement would cost every call 1 us.
-_on_demand = cache(import_module)
 
 
 @dataclass(frozen=True)
@@ -53,11 +49,10 @@ class Scheme:
         packed row, and defaults to the batch's `cu_seq_lens_q`. `truncated` lets a sample end inside an image
         or a video.
         """
+        from mrope.positions.batch import batch_positions  # It loads torch, and reading a config must not.
+
         axes = 3 if self.rule or any(self.text.axes) else 1
-        positions: Positions = _on_demand("mrope.positions.batch").batch_positions(
-            batch, self.rule, axes, start, cu_seqlens, truncated
-        )
-        return positions
+        return batch_positions(batch, self.rule, axes, start, cu_seqlens, truncated)
 
     def vision_ids(self, grid_thw: object) -> "Tensor":
         """The vision tower's (h, w) ids, int64 `[2, patches]`, in the processor's order of patches."""

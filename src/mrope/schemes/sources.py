@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mrope.schemes.configs import read_config
@@ -58,6 +59,8 @@ def _load_named(source: str | os.PathLike[str]) -> Scheme:
         path = _download(source)
     try:
         return _read(_parse(path))
+    except RecursionError:
+        raise ValueError(f"{name}: the JSON is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
 
@@ -74,8 +77,6 @@ def _parse(path: str) -> Mapping[str, Any]:
         raise ValueError("the file is empty")
     try:
         document = json.loads(content)
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"the file is cut short or is not JSON: {error}") from error
     if not isinstance(document, dict):
@@ -85,12 +86,19 @@ def _parse(path: str) -> Mapping[str, Any]:
 
 def _download(hub_id: str) -> str:
     try:
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub as hub
     except ImportError as error:
         raise ValueError(f"{hub_id!r} is not on disk, and hub ids need `pip install mrope[hf]`") from error
     try:
-        return hf_hub_download(hub_id, _CONFIG_NAME)
-    except Exception as error:
+        # This asks once, where a download would retry an unreachable hub for half a minute or more.
+        hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, _CONFIG_NAME))
+        return hub.hf_hub_download(hub_id, _CONFIG_NAME)
+    except Exception as error:  # Its errors share no base class, and differ between versions.
+        with suppress(ValueError):
+            if isinstance(cached := hub.try_to_load_from_cache(hub_id, _CONFIG_NAME), str):
+                return cached
+        cause = " ".join(str(error).split())
         raise ValueError(
-            f"{hub_id!r} is not on disk, and the hub did not give its config: {error}"
+            f"{hub_id!r} is not on disk, and its {_CONFIG_NAME} could not be fetched from the hub "
+            f"({type(error).__name__}: {cause})"
         ) from error

@@ -1,0 +1,192 @@
+"""Configs, against the real config classes and their rotary modules."""
+
+import copy
+from importlib import import_module
+
+import pytest
+import torch
+import transformers
+
+import mrope
+from mrope import Spec
+
+ROTARY_CLASSES = {
+    "llama": ("LlamaRotaryEmbedding", None),
+    "qwen2": ("Qwen2RotaryEmbedding", None),
+    "qwen3": ("Qwen3RotaryEmbedding", None),
+    "qwen2_vl": ("Qwen2VLRotaryEmbedding", "Qwen2VLVisionRotaryEmbedding"),
+    "qwen2_5_vl": ("Qwen2_5_VLRotaryEmbedding", "Qwen2_5_VLVisionRotaryEmbedding"),
+    "qwen3_vl": ("Qwen3VLTextRotaryEmbedding", "Qwen3VLVisionRotaryEmbedding"),
+}
+MULTIMODAL = [name for name, (_, vision) in ROTARY_CLASSES.items() if vision]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+POSITION = torch.tensor([1, 2, 3])
+
+
+def config_of(model_type, text):
+    return {"model_type": model_type, **({"text_config": text} if model_type in MULTIMODAL else text)}
+
+
+def assert_same_rotation(spec, cos, sin):
+    """Small angles are compared by ratio, which checks the axis and frequency of even the slowest pair."""
+    angles = POSITION[list(spec.axes)] * torch.tensor(spec.frequencies, dtype=torch.float64)
+    cos, sin = cos.flatten().double(), sin.flatten().double()
+    torch.testing.assert_close(torch.atan2(sin, cos), angles.repeat(2), rtol=2e-6, atol=0)
+    torch.testing.assert_close(cos.hypot(sin), torch.full_like(cos, spec.amplitude), rtol=2e-6, atol=0)
+    assert (spec.head_dim, spec.pairing) == (len(cos), "half")
+
+
+def assert_read_like_transformers(document):
+    scheme, model_type = mrope.load(document), document["model_type"]
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(document))
+    assert mrope.load(config) == scheme
+    modeling = import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+    text, vision = ROTARY_CLASSES[model_type]
+    ids = POSITION.view(3, 1, 1) if vision else POSITION[:1].view(1, 1)
+    assert_same_rotation(scheme.text, *getattr(modeling, text)(config.get_text_config())(torch.ones(1), ids))
+    if vision is None:
+        assert (scheme.vision, scheme.rule) == (None, None)
+        return
+    tower = config.vision_config
+    assert_same_rotation(scheme.vision, *getattr(modeling, vision)(tower)(torch.ones(1), POSITION[None, 1:]))
+    assert mrope.load(config.text_config) == mrope.Scheme(scheme.text)
+    assert scheme.rule.merge_size == tower.spatial_merge_size
+    assert scheme.rule.tokens_per_second == getattr(tower, "tokens_per_second", None)
+    assert scheme.rule.image_token_id == config.image_token_id
+    assert scheme.rule.video_token_id == config.video_token_id
+
+
+@pytest.mark.parametrize("model_type", ROTARY_CLASSES)
+@pytest.mark.parametrize(
+    "text",
+    [
+        {},
+        {"rope_theta": 123_456, "rope_scaling": None},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 777.0}, "rope_theta": 5.0},
+        {"rope_parameters": {"rope_theta": 777.0}, "rope_scaling": {"rope_theta": 888.0}},
+        {"hidden_size": 1024, "num_attention_heads": 8},
+        {"hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128},
+        {"partial_rotary_factor": 0.5},
+        {"rope_parameters": YARN},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0}, "max_position_embeddings": 999},
+        {"rope_scaling": YARN, "original_max_position_embeddings": 512},
+        {"rope_scaling": YARN | {"factor": None}, "max_position_embeddings": 20_480},
+        {"rope_scaling": YARN | {"factor": 1.0}},
+        {"rope_scaling": YARN | {"truncate": False}},
+        {"rope_scaling": YARN | {"beta_fast": 16.0, "beta_slow": 2.0}},
+        {"rope_scaling": YARN | {"beta_fast": None, "beta_slow": None, "attention_factor": None}},
+        {"rope_scaling": YARN | {"attention_factor": 1.5, "mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0}},
+        {"rope_scaling": YARN | {"rope_type": "default", "type": "yarn"}},
+    ],
+    ids=str,
+)
+def test_text_settings(model_type, text):
+    assert_read_like_transformers(config_of(model_type, text))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
+def test_head_size_is_derived_only_where_the_class_derives_it(model_type):
+    assert_read_like_transformers({"model_type": model_type, "hidden_size": 576, "num_attention_heads": 9})
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"rope_theta": 999.0},
+        {"rope_theta": 999.0, "text_config": {}},
+        {"text_config": {"head_dim": 32, "rope_scaling": {"mrope_section": [9, 4, 3]}}},
+        {"text_config": {"rope_scaling": {"mrope_section": [40, 14, 10], "mrope_interleaved": False}}},
+        {"text_config": {"rope_scaling": {"mrope_section": [40, 14, 10], "mrope_interleaved": True}}},
+        {"image_token_id": 7, "video_token_id": 9, "vision_config": {"spatial_merge_size": 3}},
+        {"vision_config": {"embed_dim": 96, "hidden_size": 160, "num_heads": 4}},
+        {"vision_config": {"num_attention_heads": 8}},
+        {"vision_config": {"rope_parameters": {"rope_type": "axial", "rope_theta": 500.0}}},
+    ],
+    ids=str,
+)
+def test_multimodal_settings(model_type, settings):
+    assert_read_like_transformers({"model_type": model_type, **settings})
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl"])
+def test_every_spelling_gives_one_scheme(model_type):
+    sections = {"mrope_section": [10, 20, 34]}
+    original = {"rope_theta": 2e6, "rope_scaling": {"type": "mrope", **sections}}
+    resaved = {"rope_theta": 2e6, "rope_scaling": {"type": "default", "rope_type": "default", **sections}}
+    newest = {"rope_parameters": {"type": "mrope", "rope_type": "default", "rope_theta": 2e6, **sections}}
+    for spelling in (original, resaved, newest, resaved | {"text_config": resaved}, {"text_config": newest}):
+        document = {"model_type": model_type, **spelling}
+        untouched = copy.deepcopy(document)
+        assert mrope.load(document).text == Spec.chunked(128, (10, 20, 34), base=2e6)
+        assert document == untouched
+        assert_read_like_transformers(document)
+
+
+@pytest.mark.parametrize(
+    ("preset", "text", "vision_head_dim", "video_time", "tokens_per_second"),
+    [
+        ("qwen2-vl", Spec.chunked(128, (16, 24, 24), base=1e6), 80, "frames", None),
+        ("qwen2.5-vl", Spec.chunked(128, (16, 24, 24), base=1e6), 80, "seconds", 2),
+        ("qwen3-vl", Spec.interleaved(128, (24, 20, 20), base=5e6), 72, "timestamps", None),
+        ("qwen3-vl-2b", Spec.interleaved(128, (24, 20, 20), base=5e6), 64, "timestamps", None),
+    ],
+)
+def test_presets_hold_the_published_values(preset, text, vision_head_dim, video_time, tokens_per_second):
+    rule = mrope.Rule(video_time, 2, 151_655, 151_656, tokens_per_second)
+    assert mrope.load(preset) == mrope.Scheme(text, Spec.axial(vision_head_dim), rule)
+
+
+@pytest.mark.parametrize(("preset", "base"), [("llama-2", 1e4), ("qwen2", 1e6), ("qwen3", 1e6)])
+def test_text_presets(preset, base):
+    assert mrope.load(preset) == mrope.Scheme(Spec.plain(128, base=base))
+
+
+@pytest.mark.parametrize("model_type", ["bert", "qwen3_vl_moe", "Qwen3", None, ["llama"]])
+def test_an_unknown_family_lists_the_known_ones(model_type):
+    with pytest.raises(ValueError, match=r"model_type must be one of llama, .*qwen3_vl.*; got"):
+        mrope.load({"model_type": model_type})
+
+
+@pytest.mark.parametrize("model_type", ROTARY_CLASSES)
+@pytest.mark.parametrize("scaling", ["foo", "llama3", "linear", "dynamic", "longrope", "proportional", None])
+def test_an_unknown_scaling_lists_the_known_ones(model_type, scaling):
+    for text in ({"rope_parameters": {"rope_type": scaling}}, {"rope_scaling": {"type": scaling}}):
+        with pytest.raises(ValueError, match=rf"rope_type must be one of default, .*yarn; got {scaling!r}"):
+            mrope.load(config_of(model_type, text))
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+def test_sections_must_add_up(model_type):
+    with pytest.raises(ValueError, match="60 pairs given, 64 needed"):
+        mrope.load(config_of(model_type, {"rope_scaling": {"mrope_section": [16, 24, 20]}}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"text_config": {"rope_scaling": {"mrope_section": [16, 24, 24]}}}, "cannot be interleaved"),
+        ({"text_config": {"rope_scaling": YARN, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"text_config": {"rope_scaling": {"type": "yarn"}}}, "needs a factor"),
+        ({"text_config": {"rope_scaling": YARN | {"factor": "4"}}}, "factor must"),
+        ({"text_config": {"rope_parameters": {"full_attention": YARN}}}, "by layer"),
+        ({"text_config": {"per_layer_config": {"0": {"head_dim": 64}}}}, "by layer"),
+        ({"text_config": {"rope_theta": None}}, "rope_theta must"),
+        ({"text_config": {"rope_theta": float("nan")}}, "rope_theta must"),
+        ({"text_config": {"rope_scaling": "yarn"}}, "rope_scaling must be a mapping"),
+        ({"text_config": {"head_dim": 10**9}}, "head_dim must"),
+        ({"text_config": []}, "text_config must be a mapping"),
+        ({"vision_config": {"num_heads": 0}}, "num_heads must"),
+        ({"vision_config": {"hidden_size": 16 * 70}}, "must divide by 4"),
+        ({"vision_config": {"spatial_merge_size": 0}}, "spatial_merge_size must"),
+        ({"vision_config": {"rope_parameters": YARN}}, "axial"),
+        ({"image_token_id": 151_656}, "must differ"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        mrope.load({"model_type": "qwen3_vl", **settings})
