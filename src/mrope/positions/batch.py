@@ -18,7 +18,12 @@ TEXT, IMAGE, VIDEO = 0, 1, 2  # The values of mm_token_type_ids.
 
 
 def batch_positions(
-    batch: Mapping[str, object], rule: Rule | None, axes: int, start: object, cu_seqlens: object, cut: bool
+    batch: Mapping[str, object],
+    rule: Rule | None,
+    axes: int,
+    start: object,
+    cu_seqlens: object,
+    may_cut: bool,
 ) -> Positions:
     if not isinstance(batch, Mapping):
         raise ValueError(f"batch must be a mapping, such as a processor returns; got {type(batch).__name__}")
@@ -30,7 +35,7 @@ def batch_positions(
     unit = "row" if packing is None else "sample"
 
     queues = _read_media(batch, rule)
-    samples = _match(kinds.ravel(), None if mask is None else mask.ravel(), bounds, queues, unit, cut)
+    samples = _match(kinds.ravel(), None if mask is None else mask.ravel(), bounds, queues, unit, may_cut)
     for queue in queues.values():
         queue.check_used_up(f"{unit} {len(samples) - 1}")
     real = None if mask is None or np.count_nonzero(mask) == mask.size else mask != 0
@@ -38,7 +43,12 @@ def batch_positions(
 
 
 def _match(
-    kinds: Array, mask: Array | None, bounds: list[int], queues: dict[int, MediaQueue], unit: str, cut: bool
+    kinds: Array,
+    mask: Array | None,
+    bounds: list[int],
+    queues: dict[int, MediaQueue],
+    unit: str,
+    may_cut: bool,
 ) -> list[list[Block]]:
     """Turn each sample's runs of like tokens into blocks."""
     runs = _find_runs(kinds, mask, bounds)
@@ -61,7 +71,7 @@ def _match(
             elif kind in queues:
                 queue = queues[kind]
                 try:
-                    queue.fill(blocks, stop - index, stop == end or _is_padding(mask, stop, end), cut)
+                    queue.fill(blocks, stop - index, stop == end or _is_padding(mask, stop, end), may_cut)
                 except ValueError as error:
                     place = f"{unit} {len(samples)}, {queue.kind} {queue.index} at index {index - begin}"
                     raise ValueError(f"{place}: {error}") from None
@@ -73,10 +83,7 @@ def _match(
                 )
             index = stop
         if videos and videos.frames_left:
-            try:
-                videos.end_sample(cut)
-            except ValueError as error:
-                raise ValueError(f"{unit} {len(samples)}, video {videos.index}: {error}") from None
+            videos.drop_frames_left(f"{unit} {len(samples)}", may_cut)
         samples.append(blocks)
     return samples
 
@@ -144,7 +151,8 @@ def _read_packing(value: object, rows: int, columns: int) -> Array | None:
     if rows != 1:
         raise ValueError(f"cu_seqlens needs all samples in one row; got {rows} rows")
     bounds = to_indices("cu_seqlens", value, columns)
-    if bounds.ndim != 1 or not len(bounds) or bounds[0] or bounds[-1] != columns or any(np.diff(bounds) < 0):
+    rising = bounds.ndim == 1 and bounds.size and (np.diff(bounds) >= 0).all()
+    if not rising or bounds[0] != 0 or bounds[-1] != columns:
         raise ValueError(f"cu_seqlens must rise from 0 to the row's length, {columns}; got {bounds}")
     return bounds
 

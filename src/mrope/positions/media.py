@@ -5,17 +5,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from mrope.positions.arrays import to_array
+from mrope.positions.arrays import Array, to_array
 from mrope.positions.blocks import Block, cut_grid_block, grid_block
 from mrope.positions.grids import merged_sides, read_grids
 from mrope.positions.limits import duration
 from mrope.positions.rule import Rule
 
 _ONE_STEP: "np.floating[Any]" = np.float32(1)
+_NO_SECONDS = np.empty(0)
+_TRUNCATION_HINT = "; pass truncated=True if the sample was cut short on purpose"
 
 
 class MediaQueue:
-    """The grids of one kind, "image" or "video". Its errors leave it to the caller to name the place."""
+    """The grids of one kind, "image" or "video"."""
 
     def __init__(self, kind: str, grids: object, rule: Rule, seconds: object = None) -> None:
         self.kind = kind
@@ -23,14 +25,15 @@ class MediaQueue:
         self.merge_size = rule.merge_size
         self.by_frame = kind == "video" and rule.video_time == "timestamps"
         self.rate = rule.tokens_per_second if kind == "video" else None
-        self.seconds = seconds
-        if self.rate is not None and seconds is not None:
-            self.timing = to_array("second_per_grid_ts", seconds, "iuf").reshape(-1)
+        self.seconds, self.time_type = _read_timing(None if self.rate is None else seconds)
         self.index = -1
-        self.frames_left = 0
+        self.frames_left = 0  # Of a video that is handed out frame by frame.
 
     def fill(self, blocks: list[Block], found: int, at_end: bool, may_cut: bool) -> None:
-        """Add the blocks for a run of `found` tokens; `at_end` if no token of its sample follows it."""
+        """Add the blocks for a run of `found` tokens; `at_end` if no token of its sample follows it.
+
+        Errors are about item `self.index`, and leave it to the caller to say where the run is.
+        """
         room = found
         while room:
             if self.frames_left:
@@ -45,13 +48,13 @@ class MediaQueue:
             blocks.append(grid_block(self.frames, self.height, self.width, self.time_step))
             room -= self.tokens
 
-    def end_sample(self, may_cut: bool) -> None:
-        """Refuse a video whose remaining frames would go to the next sample."""
+    def drop_frames_left(self, sample: str, may_cut: bool) -> None:
+        """End a sample inside a video, whose remaining frames must not go to the next sample."""
         if not may_cut:
             frames = self.grids[self.index][0]
             raise ValueError(
-                f"{frames} frames expected, {frames - self.frames_left} found; "
-                "pass truncated=True if the sample was cut short on purpose"
+                f"{sample}, video {self.index}: {frames} frames expected, "
+                f"{frames - self.frames_left} found{_TRUNCATION_HINT}"
             )
         self.frames_left = 0
 
@@ -79,19 +82,15 @@ class MediaQueue:
         self.time_step = _ONE_STEP if self.rate is None else self._time_step(self.rate)
 
     def _time_step(self, rate: float) -> "np.floating[Any]":
-        given = 0 if self.seconds is None else len(self.timing)
-        if given != len(self.grids):
+        if len(self.seconds) != len(self.grids):
             raise ValueError(
                 "second_per_grid_ts must hold temporal_patch_size / fps for each video: "
-                f"{len(self.grids)} values expected, {given} found"
+                f"{len(self.grids)} values expected, {len(self.seconds)} found"
             )
-        seconds = self.timing[self.index]
+        seconds = self.seconds[self.index]
         duration("second_per_grid_ts", seconds.item())
-        # As in transformers, the step is rounded in the timing's own precision, and frame times are then
-        # fp32 products unless the timing is a float64 tensor.
-        step = seconds * rate
-        wide = isinstance(self.seconds, torch.Tensor) and self.seconds.dtype == torch.float64
-        return np.float64(step) if wide else np.float32(step)
+        # As in transformers, this product is rounded in the precision that the seconds came in.
+        return self.time_type(seconds * rate)
 
     def _mismatch(self, found: int, room: int, at_end: bool) -> ValueError:
         message = f"{self.tokens} tokens expected, {room} found"
@@ -100,5 +99,14 @@ class MediaQueue:
         if room < found:
             message += f" (the run has {found} tokens, and the grids before this one take {found - room})"
         if at_end:
-            message += "; pass truncated=True if the sample was cut short on purpose"
+            message += _TRUNCATION_HINT
         return ValueError(message)
+
+
+def _read_timing(seconds: object) -> "tuple[Array, type[np.floating[Any]]]":
+    """The seconds, and the type that transformers multiplies frame times in."""
+    if seconds is None:
+        return _NO_SECONDS, np.float32
+    first = seconds[0] if isinstance(seconds, list | tuple) and seconds else seconds
+    wide = isinstance(first, torch.Tensor) and first.dtype == torch.float64
+    return to_array("second_per_grid_ts", seconds, "iuf").reshape(-1), np.float64 if wide else np.float32

@@ -1,6 +1,6 @@
 """`Positions`, and what training and serving derive from them."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,8 @@ class Positions:
     """int32 `[samples + 1]`: the bounds of packed samples; None unless packed."""
 
     def to(self, device: torch.device | str) -> "Positions":
-        parts: list[Any] = [getattr(self, field.name) for field in fields(self)]
-        return Positions(*(part if part is None else part.to(device=device) for part in parts))
+        parts = {name: part.to(device=device) for name, part in vars(self).items() if part is not None}
+        return Positions(**parts)
 
     def for_transformers(self) -> Tensor:
         """`position_ids` for a transformers model: `[4, batch, seq]`, or `[batch, seq]` with one axis.
