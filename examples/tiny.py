@@ -1,5 +1,6 @@
 """The real architectures with small random weights, and inputs for them. Only `processor` downloads."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,7 +91,13 @@ def model(family: str = "qwen3_vl", *, attention: str = "sdpa", seed: int = 0, *
                 weight.normal_(1, 0.2)
             else:
                 weight.normal_(0, 1 if "embed_tokens" in name else weight[0].numel() ** -0.5)
+        built.lm_head.weight[-len(MARKERS) :] = 0  # So that greedy decoding never picks a marker.
     return built.eval()
+
+
+def twin(model: Any) -> Any:
+    """A second instance on the same weights, so that one can be patched and the two compared."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def sample(model: Any, *parts: int | tuple[int, int, int], seed: int = 0) -> dict[str, Tensor]:
