@@ -80,9 +80,8 @@ def _as_tensor(key: str, value: Any) -> Tensor:
         raise ValueError(f"{key} must be an array; got: {error}") from None
     if key in _BY_TOKEN[:-1] and tensor.is_floating_point() and tensor.numel():
         raise ValueError(f"{key} must hold integers; got {tensor.dtype}")
-    if key.endswith("grid_thw"):
-        return torch.atleast_2d(tensor)
-    return torch.atleast_1d(tensor)
+    # A lone grid or number may come without the axis that counts the items.
+    return tensor[None] if tensor.dim() == (1 if key.endswith("grid_thw") else 0) else tensor
 
 
 def _flatten_tokens(part: dict[str, Tensor]) -> Tensor:

@@ -46,7 +46,7 @@ class Multimodal(Override):
         for name, value in zip(self._mrope.arguments, args, strict=False):
             inputs[name] = value
         tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
-        cache = inputs.get(CACHE_ARGUMENT, inputs.get("past_key_values"))
+        cache: Any = inputs.get(CACHE_ARGUMENT, inputs.get("past_key_values"))
         stock_forward = super().forward  # type: ignore[misc]
         if tokens is None:
             raise ValueError("the model needs input_ids or inputs_embeds; got neither")
@@ -114,7 +114,7 @@ class Generation(Override):
                 model_kwargs[key] = value
         position_ids = counts.repeat(4, 1, 1)
         position_ids[1:, :, -new:] = ids
-        return position_ids  # type: ignore[no-any-return]
+        return position_ids
 
 
 def _place(
@@ -143,7 +143,7 @@ def _place(
 
 def _length(cache: Any) -> int:
     length = cache.get_seq_length()
-    return int(length) if isinstance(length, Tensor) else length  # type: ignore[no-any-return]
+    return int(length) if isinstance(length, Tensor) else length
 
 
 def _mask_of_new(mask: object, cached: int, new: int) -> Tensor | None:

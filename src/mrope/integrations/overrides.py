@@ -42,9 +42,10 @@ def check_restorable(name: str, module: Any) -> None:
         _check_not_set_on_instance(name, module, method)
 
 
-def override(module: nn.Module, mixin: type[Override], context: object) -> None:
+def override(module: nn.Module, mixin: type, context: object) -> None:
+    stock: type = type(module)
     vars(module)["_mrope"] = context
-    _change_class(module, _subclass(mixin, type(module)))
+    _change_class(module, _subclass(mixin, stock))
 
 
 def restore(module: Any) -> None:
@@ -56,7 +57,7 @@ def _methods(mixin: type) -> list[str]:
     return [name for name, value in vars(mixin).items() if isinstance(value, FunctionType)]
 
 
-def _check_not_set_on_instance(name: str, module: nn.Module, method: str) -> None:
+def _check_not_set_on_instance(name: str, module: Any, method: str) -> None:
     found = vars(module).get(_forward_slot(module) if method == "forward" else method)
     if found is None or (method == "forward" and getattr(found, "__func__", None) is type(module).forward):
         return
