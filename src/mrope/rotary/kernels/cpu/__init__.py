@@ -1,5 +1,72 @@
+"""The CPU backend: picks a kernel variant and packs its arguments."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from mrope.rotary.kernels.contract import Job, Launch, Tensors
+from mrope.rotary.kernels.cpu import host, loops, simd
+from mrope.rotary.kernels.cpu.compiler import compile_variant, target
+
 NAME = "numba"
+_KINDS = {torch.float32: simd.FLOAT32, torch.bfloat16: simd.BFLOAT16, torch.float16: simd.FLOAT16}
+# Less work than this is done sooner than it is handed to another thread.
+_ELEMENTS_PER_BLOCK = 2**15
+_PAIRS_PER_BLOCK = 2**12
+_MAX_BLOCKS = 240
+# The addresses in `loops.ROTATE`, by the number of inputs; x marks those that a job lacks.
+_ADDRESSES = {3: struct.Struct("3q 32x 2q 24x"), 5: struct.Struct("5q 16x 2q 24x"), 7: struct.Struct("12q")}
 
 
-def supports(dtype: object) -> bool:
-    return False
+def supports(dtype: torch.dtype) -> bool:
+    """Without F16C, x86 code would convert float16 through a library function that Numba cannot link."""
+    triple, _, features = target()
+    return dtype != torch.float16 or not triple.startswith("x86") or "+f16c" in features
+
+
+def prepare(job: Job) -> Launch:
+    how, norm = job.how, job.weight_dtype is not None
+    dim = 2 * job.pairs if job.inplace and not norm else how.head_dim
+    weight_kind = _KINDS[job.weight_dtype or job.dtype]
+    rotate = compile_variant(
+        loops.rotate, _KINDS[job.dtype], weight_kind, dim, job.pairs, how.adjacent, norm, job.backward
+    )
+
+    tokens = job.batch * job.seq
+    elements = tokens * sum(job.heads) * dim
+    blocks = max(1, min(elements // _ELEMENTS_PER_BLOCK, tokens, _MAX_BLOCKS))
+    strides = [stride * job.dtype.itemsize for strides in job.strides for stride in strides]
+    sizes = struct.pack(
+        "18q 6q 3d",
+        *strides, *[0] * (18 - len(strides)),
+        *job.heads, tokens, job.seq, job.table_rows, blocks,
+        -1 if how.inverse else 1, how.eps, how.offset,
+    )  # fmt: skip
+    pack = _ADDRESSES[7 if job.backward else 5 if norm else 3].pack
+    large = not job.inplace and host.wants_huge_pages(elements * job.dtype.itemsize)
+    add_shares = compile_variant(loops.add_shares, weight_kind, dim) if job.backward else None
+
+    def launch(inputs: Tensors, outputs: Tensors) -> None:
+        if large:
+            host.advise_huge_pages(outputs[0])
+            host.advise_huge_pages(outputs[1])
+        if add_shares:
+            shares = torch.zeros(blocks * 2 * dim, dtype=torch.float32, device=job.device)
+            outputs += (shares,)
+        record = pack(*map(Tensor.data_ptr, inputs + outputs)) + sizes
+        host.run(rotate, record, blocks)
+        if add_shares:
+            host.run(add_shares, record, 1)
+
+    return launch
+
+
+def tabulate(ids: Tensor, rates: Tensor, amplitude: float, table: Tensor) -> None:
+    floating = ids.dtype != torch.int64
+    if floating:
+        ids = ids.double()
+    host.advise_huge_pages(table)
+    addresses = ids.data_ptr(), rates.data_ptr(), table.data_ptr()
+    record = struct.pack("10q d", *addresses, *ids.stride(), *ids.shape, rates.shape[1], amplitude)
+    host.run(compile_variant(loops.tabulate, floating), record, table.numel() // (2 * _PAIRS_PER_BLOCK))

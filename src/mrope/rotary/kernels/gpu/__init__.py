@@ -101,7 +101,7 @@ def _table_kernel(
 ) -> Kernel:
     """`dtype` only keeps apart kernels that were compiled for different ids."""
     lanes = triton.next_power_of_2(pairs)
-    rows, tokens = max(1, 512 // lanes), shape[1] * shape[2]
+    rows, tokens = max(1, 256 // lanes), shape[1] * shape[2]
     return Kernel(
         device.tabulate,
         on,

@@ -11,6 +11,14 @@ _STRIDES = [
 
 
 @triton.jit
+def _locate(place, q, q_batch, q_seq, q_head, k, k_batch, k_seq, k_head, STRIDE_UNIT: tl.constexpr):
+    """Where each head of a tile starts."""
+    in_q, batch, step, head = place
+    units = batch * tl.where(in_q, q_batch, k_batch) + step * tl.where(in_q, q_seq, k_seq)
+    return tl.where(in_q, q, k) + (units + head * tl.where(in_q, q_head, k_head)) * STRIDE_UNIT
+
+
+@triton.jit
 def _load_heads(
     start,
     live,
@@ -116,29 +124,15 @@ def rotate(
         live = token < tokens
         batch = (token.to(tl.uint32) // seq.to(tl.uint32)).to(tl.int32)
         step = token - batch * seq
-        at = (
-            tl.where(in_q, q_batch, k_batch) * batch
-            + tl.where(in_q, q_seq, k_seq) * step
-            + tl.where(in_q, q_head, k_head) * head
-        )
-        a, b, rest = _load_heads(
-            tl.where(in_q, q, k) + at * STRIDE_UNIT, live, DIM, PAIRS, ADJACENT, LANES, REST_LANES
-        )
+        place = (in_q, batch.to(tl.int64), step.to(tl.int64), head.to(tl.int64))
+        start = _locate(place, q, q_batch, q_seq, q_head, k, k_batch, k_seq, k_head, STRIDE_UNIT)
+        a, b, rest = _load_heads(start, live, DIM, PAIRS, ADJACENT, LANES, REST_LANES)
         if BACKWARD:
-            at = (
-                tl.where(in_q, q_grad_batch, k_grad_batch) * batch
-                + tl.where(in_q, q_grad_seq, k_grad_seq) * step
-                + tl.where(in_q, q_grad_head, k_grad_head) * head
-            )
-            grad_a, grad_b, grad_rest = _load_heads(
-                tl.where(in_q, q_grad, k_grad) + at * STRIDE_UNIT,
-                live,
-                DIM,
-                PAIRS,
-                ADJACENT,
-                LANES,
-                REST_LANES,
-            )
+            start = _locate(
+                place, q_grad, q_grad_batch, q_grad_seq, q_grad_head,
+                k_grad, k_grad_batch, k_grad_seq, k_grad_head, STRIDE_UNIT,
+            )  # fmt: skip
+            grad_a, grad_b, grad_rest = _load_heads(start, live, DIM, PAIRS, ADJACENT, LANES, REST_LANES)
         angle = table + (batch * table_rows + step).to(tl.int64) * (2 * PAIRS) + pair
         cos = tl.load(angle, live & (pair < PAIRS), other=0.0)
         sin = tl.load(angle + PAIRS, live & (pair < PAIRS), other=0.0) * sine_sign
@@ -165,23 +159,11 @@ def rotate(
                 a, b, rest = a * gain_a, b * gain_b, rest * gain_rest
             a, b = a * cos - b * sin, b * cos + a * sin
 
-        at = (
-            tl.where(in_q, q_out_batch, k_out_batch) * batch
-            + tl.where(in_q, q_out_seq, k_out_seq) * step
-            + tl.where(in_q, q_out_head, k_out_head) * head
-        )
-        _store_heads(
-            tl.where(in_q, q_out, k_out) + at * STRIDE_UNIT,
-            live,
-            a,
-            b,
-            rest,
-            DIM,
-            PAIRS,
-            ADJACENT,
-            LANES,
-            REST_LANES,
-        )
+        start = _locate(
+            place, q_out, q_out_batch, q_out_seq, q_out_head,
+            k_out, k_out_batch, k_out_seq, k_out_head, STRIDE_UNIT,
+        )  # fmt: skip
+        _store_heads(start, live, a, b, rest, DIM, PAIRS, ADJACENT, LANES, REST_LANES)
         first += tl.num_programs(0) // (Q_GROUPS + K_GROUPS) * TOKENS
 
     if BACKWARD:
