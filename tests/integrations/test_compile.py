@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import CompileConfig
+from transformers import CompileConfig, StaticCache
 
 from examples import tiny
 from tests.integrations.models import (
@@ -49,6 +49,19 @@ def test_generate_compiles_its_decoding_step_whole_and_once():
     options = {"cache_implementation": "static", "compile_config": config, "disable_compile": False}
     assert_same_generation(generate(model, inputs, **options), generate(model, inputs))
     assert len(graphs) == 1
+
+
+@torch.no_grad()
+def test_a_compiled_forward_prefills_a_static_cache_whose_offsets_are_kept():
+    model = patched()
+    text = tiny.batch([tiny.sample(model, 9), tiny.sample(model, 4)])
+    caches = [StaticCache(model.config, max_cache_len=32) for _ in range(2)]
+    expected = generate(model, text, past_key_values=caches[0], max_new_tokens=1)
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+    assert_same_generation(generate(model, text, past_key_values=caches[1], max_new_tokens=1), expected)
+    del model.forward
+    mask = torch.nn.functional.pad(text["attention_mask"], (0, 1), value=1)
+    assert_same(*(model(expected.sequences[:, -1:], mask, past_key_values=cache).logits for cache in caches))
 
 
 @torch.no_grad()

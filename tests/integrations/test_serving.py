@@ -142,8 +142,8 @@ def test_a_reset_cache_starts_from_zero():
     generate(model, tiny.sample(model, 2, VIDEO, 1), past_key_values=cache)
     cache.reset()
     first, then = tiny.sample(model, 1), tiny.sample(model, 1, IMAGE, 2, seed=1)
-    generate(model, first, past_key_values=cache, max_new_tokens=1)
-    assert_same(feed(model, cache, then), full_prefill(model, first, then))
+    fed = generate(model, first, past_key_values=cache, max_new_tokens=8).sequences[:, :-1]
+    assert_same(feed(model, cache, then), full_prefill(model, as_text(fed), then))
 
 
 def test_positions_that_the_caller_gave_are_continued():

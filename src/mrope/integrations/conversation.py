@@ -17,6 +17,8 @@ from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
 from mrope.schemes import Scheme
 
+_extend_outside_graphs = torch.compiler.disable(ledger.extend)
+
 
 @dataclass(frozen=True)
 class Placer:
@@ -52,10 +54,7 @@ class Multimodal(Override):
             raise ValueError("the model needs input_ids or inputs_embeds; got neither")
         rows, new = tokens.shape[:2]
         is_placed = inputs.get("position_ids") is not None
-        if cache is not None and not isinstance(cache, Cache) and is_placed:  # A paged cache has no length.
-            return stock_forward(**inputs)
-        if is_placed and new == 1 and ledger.exists(cache) and cache.is_compileable:
-            # A static cache's decoding step may be a CUDA graph, which can't read a length or keep a tensor.
+        if is_placed and cache is not None and _goes_unrecorded(cache, new, inputs):
             return stock_forward(**inputs)
 
         cached = 0 if cache is None else _length(cache)
@@ -67,7 +66,8 @@ class Multimodal(Override):
         outputs = stock_forward(**inputs)
         for output in outputs if isinstance(outputs, tuple) else outputs.values():
             if isinstance(output, Cache):
-                ledger.extend(output, cached, rows, inputs["position_ids"], mask)
+                extend = _extend_outside_graphs if output.is_compileable else ledger.extend
+                extend(output, cached, rows, inputs["position_ids"], mask)
         return outputs
 
     def get_rope_index(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -107,6 +107,8 @@ class Generation(Override):
             ids, changes = _place(self.base_model, inputs, inputs_tensor, cache, cached, new, mask[:, -new:])
         else:
             ids, changes = counts[:, -new:].expand(3, -1, -1), {}
+        if cache is not None and cache.is_compileable:  # A compiled prefill would not enter them.
+            ledger.extend(cache, cached, rows, ids, mask[:, -new:])
         for key, value in changes.items():
             if value is None:
                 del model_kwargs[key]
@@ -139,6 +141,18 @@ def _place(
     if start is not None:
         steps = start[:, None] + (steps if mask is None else (mask.to(device) != 0).cumsum(1) - 1)
     return steps.expand(3, rows, new), {}
+
+
+def _goes_unrecorded(cache: Any, new: int, inputs: Mapping[str, Any]) -> bool:
+    """Whether a call that brings its own positions must leave the ledger alone.
+
+    On a static cache it may be a CUDA graph, which can neither read a length nor keep a tensor.
+    """
+    if not isinstance(cache, Cache):  # A paged cache mixes conversations.
+        return True
+    if not cache.is_compileable or any(inputs.get(medium.pixels) is not None for medium in media.MEDIA):
+        return False
+    return torch.compiler.is_compiling() or (new == 1 and ledger.exists(cache))
 
 
 def _length(cache: Any) -> int:
