@@ -84,7 +84,7 @@ def plan_for(inputs: Tensors, how: Rotation, inplace: bool) -> Plan:
         key = (
             how,
             inplace,
-            *[(type(x), x.shape, x.stride(), x.dtype, x.device, x.layout, x.is_neg()) for x in inputs],
+            *[(type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in inputs],
         )
         plan = _plans.get(key)
     except (AttributeError, RuntimeError, TypeError):

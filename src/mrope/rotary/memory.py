@@ -25,10 +25,11 @@ def span(x: Tensor) -> int:
 
 def check_backed(names: tuple[str, ...], tensors: Tensors, spans: tuple[int, ...]) -> None:
     """Refuse a tensor whose storage was freed or shrunk under it, as sharded training does to weights."""
-    for x, size in zip(tensors, spans, strict=True):
-        if size and x.untyped_storage().nbytes() < x.storage_offset() * x.itemsize + size:
-            name = next(name for name, each in zip(names, tensors, strict=False) if each is x)
-            raise ValueError(f"{name} reaches past the end of its storage; was that freed or resized?")
+    for index, x in enumerate(tensors):
+        if x.untyped_storage().nbytes() < x.storage_offset() * x.itemsize + spans[index] and spans[index]:
+            raise ValueError(
+                f"{names[index]} reaches past the end of its storage; was that freed or resized?"
+            )
 
 
 class WriteGuard:

@@ -64,84 +64,83 @@ def rotate(
 
     def kernel(address: int) -> None:
         job = carray(pointer(address), 1, ROTATE)[0]
-        sine_sign, eps, offset, per_channel = (
-            float32(job.sine_sign),
-            float32(job.eps),
-            float32(job.offset),
-            float32(1 / dim),
-        )
+        sine_sign, eps, offset = float32(job.sine_sign), float32(job.eps), float32(job.offset)
+
+        def inverse_rms(at: int) -> Any:
+            x = load(at, kind, dim)
+            return float32(1) / np.sqrt(total(x * x) * float32(1 / dim) + eps)
+
+        def turn(x: Any, at: int) -> Any:
+            cos, sin = load(at, FLOAT32, pairs), load(at + row_bytes // 2, FLOAT32, pairs)
+            if not norm:
+                sin = sin * sine_sign
+            a, b = split_pairs(x, pairs, adjacent)
+            if backward:
+                return join_pairs(x, a * cos + b * sin, b * cos - a * sin, adjacent)
+            return join_pairs(x, a * cos - b * sin, b * cos + a * sin, adjacent)
+
+        def do_run(length: int, starts: Any, steps: Any, gain: Any, share: Any) -> Any:
+            """Do evenly spaced heads, and return `share` plus theirs of the weight's gradient."""
+            x_at, out_at, grad_at, table_at = starts
+            next_scale = inverse_rms(x_at) if norm else float32(1)
+            for index in range(length):
+                x, scale = load(x_at, kind, dim), next_scale
+                x_at += steps[0]
+                # One head ahead, so that nothing waits for a sum and a square root.
+                if norm and index + 1 < length:
+                    next_scale = inverse_rms(x_at)
+                if backward:
+                    grad = turn(load(grad_at, kind, dim), table_at) * scale
+                    share = share + grad * x
+                    grad = grad * gain
+                    x = grad - x * (total(grad * x) * scale * float32(1 / dim) * scale)
+                else:
+                    x = turn(x * scale * gain if norm else x, table_at)
+                store(out_at, kind, x)
+                out_at, grad_at, table_at = out_at + steps[1], grad_at + steps[2], table_at + steps[3]
+            return share
+
+        def do_tile(block: int, side: int, batch: int, step: int, tokens: int) -> None:
+            heads = job.heads[side]
+            x = _walk(job.x[side], job.x_strides[side], batch, step)
+            out = _walk(job.out[side], job.out_strides[side], batch, step)
+            grad = _walk(job.grad[side], job.grad_strides[side], batch, step)
+            table = (job.table + (batch * job.table_rows + step) * row_bytes, row_bytes, 0)
+            # Go through memory in order, whether a token's heads or a head's tokens lie together.
+            by_token = heads > 1 and (x[_HEAD] < x[_SEQ] or tokens == 1)
+            outer, inner, runs, length = (
+                (_SEQ, _HEAD, tokens, heads) if by_token else (_HEAD, _SEQ, heads, tokens)
+            )
+            gain = load(job.weight[side], weight_kind, dim) + offset if norm else zeros(dim)
+            share = zeros(dim)
+            for run in range(runs):
+                starts = (
+                    x[0] + run * x[outer],
+                    out[0] + run * out[outer],
+                    grad[0] + run * grad[outer],
+                    table[0] + run * table[outer],
+                )
+                share = do_run(length, starts, (x[inner], out[inner], grad[inner], table[inner]), gain, share)
+            if backward:
+                share_at = job.shares + (2 * block + side) * 4 * dim
+                store(share_at, FLOAT32, load(share_at, FLOAT32, dim) + share)
+
         for block in _my_share(job, job.blocks):
             token, end = job.tokens * block // job.blocks, job.tokens * (block + 1) // job.blocks
             while token < end:
                 batch, step = divmod(token, job.seq)
-                count = min(_TILE, end - token, job.seq - step)
-                token += count
-                table = job.table + (batch * job.table_rows + step) * row_bytes
+                tokens = min(_TILE, end - token, job.seq - step)
                 for side in range(2):
-                    xs, outs, grads = job.x_strides[side], job.out_strides[side], job.grad_strides[side]
-                    # Walk memory in order, whether a token's heads or a head's tokens lie together.
-                    if job.heads[side] > 1 and (xs[_HEAD] < xs[_SEQ] or count == 1):
-                        outer, inner, runs, length, table_outer, table_inner = (
-                            _SEQ,
-                            _HEAD,
-                            count,
-                            job.heads[side],
-                            row_bytes,
-                            0,
-                        )
-                    else:
-                        outer, inner, runs, length, table_outer, table_inner = (
-                            _HEAD,
-                            _SEQ,
-                            job.heads[side],
-                            count,
-                            0,
-                            row_bytes,
-                        )
-                    x_step, out_step, grad_step = xs[inner], outs[inner], grads[inner]
-                    gain = load(job.weight[side], weight_kind, dim) + offset if norm else zeros(dim)
-                    share = zeros(dim)
-                    for run in range(runs):
-                        x_at = job.x[side] + batch * xs[_BATCH] + step * xs[_SEQ] + run * xs[outer]
-                        out_at = job.out[side] + batch * outs[_BATCH] + step * outs[_SEQ] + run * outs[outer]
-                        grad_at = (
-                            job.grad[side] + batch * grads[_BATCH] + step * grads[_SEQ] + run * grads[outer]
-                        )
-                        table_at = table + run * table_outer
-                        for _ in range(length):
-                            x = load(x_at, kind, dim)
-                            cos = load(table_at, FLOAT32, pairs)
-                            sin = load(table_at + row_bytes // 2, FLOAT32, pairs) * sine_sign
-                            scale = (
-                                float32(1) / np.sqrt(total(x * x) * per_channel + eps) if norm else float32(1)
-                            )
-                            if backward:
-                                grad = load(grad_at, kind, dim)
-                                a, b = split_pairs(grad, pairs, adjacent)
-                                grad = join_pairs(grad, a * cos + b * sin, b * cos - a * sin, adjacent)
-                                product = grad * x
-                                share = share + product * scale
-                                along = total(product * gain) * per_channel * scale
-                                x = grad * gain * scale - x * (along * scale * scale)
-                            else:
-                                if norm:
-                                    x = x * gain
-                                a, b = split_pairs(x, pairs, adjacent)
-                                x = join_pairs(x, a * cos - b * sin, b * cos + a * sin, adjacent)
-                                if norm:
-                                    x = x * scale
-                            store(out_at, kind, x)
-                            x_at, out_at, grad_at, table_at = (
-                                x_at + x_step,
-                                out_at + out_step,
-                                grad_at + grad_step,
-                                table_at + table_inner,
-                            )
-                    if backward:
-                        share_at = job.shares + (2 * block + side) * 4 * dim
-                        store(share_at, FLOAT32, load(share_at, FLOAT32, dim) + share)
+                    do_tile(block, side, batch, step, tokens)
+                token += tokens
 
     return kernel
+
+
+@register_jitable(forceinline=True)
+def _walk(address: int, strides: Any, batch: int, step: int) -> tuple[int, int, int]:
+    """Where a tile starts, and its strides by token and by head."""
+    return address + batch * strides[_BATCH] + step * strides[_SEQ], strides[_SEQ], strides[_HEAD]
 
 
 def add_shares(weight_kind: int, dim: int) -> Source:

@@ -1,0 +1,133 @@
+"""The CPU kernel as a guest in a process: threads, forks and the disk cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import mrope
+from mrope import Rope
+from mrope.rotary.kernels.cpu import compiler, host
+from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, exact_pair, make, make_norm
+
+rope = Rope(QWEN3_VL)
+CHECK = """
+import torch
+threads = torch.get_num_threads()
+from mrope import Rope
+from mrope.rotary.kernels.cpu import compiler
+from tests.rotary.oracle import *
+spec = Spec.cyclic(22, rotary_dim=18)
+for dtype in {dtypes}:
+    q, k, ids = make(spec, dtype=dtype, tokens=(2, 999))
+    assert_rounded_once(Rope(spec)(q, k, ids), exact_pair(spec, q, k, ids))
+assert torch.get_num_threads() == threads
+print(sum(kernel.cache_hits for kernel in compiler._loaded), len(compiler._loaded))
+"""
+
+
+def cache_hits_in_a_new_process(dtypes="DTYPES[:1]", **environment):
+    command = [sys.executable, "-c", CHECK.format(dtypes=dtypes)]
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    output = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2], text=True)
+    return tuple(map(int, output.split()))
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def large_step():
+    generator = torch.Generator().manual_seed(0)
+    q, k, weight = (torch.randn(*shape, 128, generator=generator) for shape in ((3, 211, 4), (3, 211, 2), ()))
+    ids = torch.randint(9999, (3, 3, 211), generator=generator)
+    results = rope(q.requires_grad_(), k, ids, mrope.QKNorm(weight.requires_grad_(), weight))
+    return [x.detach() for x in (*results, *torch.autograd.grad(results, (q, weight), (q, k)))]
+
+
+def test_the_thread_count_is_followed_kept_and_changes_no_bit(set_threads, monkeypatch):
+    teams, start_team = [], host._runtime.GOMP_parallel
+    monkeypatch.setattr(
+        host._runtime, "GOMP_parallel", lambda *args: (teams.append(args[2]), start_team(*args))
+    )
+    results = []
+    for threads in (1, 2, 7):
+        set_threads(threads)
+        teams.clear()
+        results.append(large_step())
+        assert set(teams) == {threads} - {1}
+        assert torch.get_num_threads() == threads
+    assert all(torch.equal(a, b) for other in results[1:] for a, b in zip(results[0], other, strict=True))
+
+
+def test_several_threads_share_one_rope(set_threads):
+    set_threads(2)
+    norm = make_norm(QWEN3_VL)
+    jobs = [make(QWEN3_VL, tokens=(1, length)) for length in range(1, 400, 7)]
+    with ThreadPoolExecutor(8) as pool:
+        for job, results in zip(jobs, pool.map(lambda job: rope(*job, norm), jobs), strict=True):
+            assert_rounded_once(results, exact_pair(QWEN3_VL, *job, norm))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("worker_threads", [1, 2])
+def test_forked_data_loader_workers(set_threads, worker_threads):
+    set_threads(2)
+    inputs = make(QWEN3_VL, tokens=(1, 300))
+    expected, _ = rope(*inputs)
+
+    def rotate_in_worker(_):
+        torch.set_num_threads(worker_threads)
+        return rope(*inputs)[0].numpy()
+
+    loader = DataLoader(
+        range(2), num_workers=2, collate_fn=rotate_in_worker, multiprocessing_context="fork", timeout=60
+    )
+    assert [(result == expected.numpy()).all() for result in loader] == [True, True]
+
+
+def test_a_new_length_or_head_count_compiles_nothing():
+    rope(*make(QWEN3_VL))
+    compiled = len(compiler._loaded)
+    for length in (1, 17, 1025):
+        rope(*make(QWEN3_VL, tokens=(3, length), heads=(length % 5, 1)))
+    assert len(compiler._loaded) == compiled
+
+
+def test_outputs_large_enough_for_huge_pages():
+    inputs = make(QWEN3_VL, tokens=(1, 8200), heads=(1, 1))
+    assert_rounded_once(rope(*inputs), exact_pair(QWEN3_VL, *inputs))
+
+
+def test_kernels_come_from_disk_and_a_damaged_cache_does_no_harm(tmp_path):
+    settings = {"NUMBA_CACHE_DIR": tmp_path, "OMP_NUM_THREADS": 1}
+    assert cache_hits_in_a_new_process(**settings) == (0, 2)
+    assert cache_hits_in_a_new_process(**settings) == (2, 2)
+    for path in tmp_path.rglob("*.nbc"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert cache_hits_in_a_new_process(**settings) == (0, 2)
+
+
+def test_an_install_with_nowhere_to_write(tmp_path):
+    # A file where each folder would go stops even root.
+    shutil.copytree(
+        Path(mrope.__file__).parent, tmp_path / "mrope", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    blocker = tmp_path / "mrope/rotary/kernels/cpu/__pycache__"
+    blocker.touch()
+    nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), blocker)
+    assert cache_hits_in_a_new_process(PYTHONPATH=tmp_path, **nowhere) == (0, 2)
+
+
+def test_a_processor_with_no_vector_extensions(tmp_path):
+    hits, _ = cache_hits_in_a_new_process("DTYPES", NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=tmp_path)
+    assert hits == 0

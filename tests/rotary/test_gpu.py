@@ -1,0 +1,104 @@
+"""The Triton kernels' machine code, which needs no GPU, and their conduct on a real one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from mrope import Rope
+from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
+
+rope = Rope(QWEN3_VL)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.usefixtures("triton_installed")
+@pytest.mark.parametrize("arch", [80, 90])
+def test_machine_code_has_wide_accesses_and_no_spills(arch):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.rotary.compile_ahead", str(arch)]
+    report = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+    assert {entry["kernel"] for entry in report} == {"tabulate", "rotate", "rotate backward", "add_shares"}
+    assert [entry for entry in report if entry["spilled_bytes"]] == []
+    widths = {entry["case"]: entry["access_bits"] for entry in report if entry["kernel"] == "rotate"}
+    # The second half of a 72-channel head starts 72 bytes in, off the 16-byte grid.
+    assert widths.pop("vision-72") == [64, 128]
+    assert widths == {case: [128] for case in widths}
+
+
+def training_step(q, k, ids, norm):
+    leaves = [x.detach().requires_grad_() for x in (q, k, *norm[:2])]
+    results = rope(*leaves[:2], ids, norm._replace(q_weight=leaves[2], k_weight=leaves[3]))
+    return [x.detach() for x in (*results, *torch.autograd.grad(results, leaves, (q, k)))]
+
+
+@needs_gpu
+def test_one_launch_each_for_the_table_and_for_q_and_k():
+    inputs = (*make(QWEN3_VL, "cuda"), make_norm(QWEN3_VL, "cuda"))
+    training_step(*inputs)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        training_step(*inputs)
+        torch.cuda.synchronize()
+    launched = [
+        event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    assert sorted(launched) == ["add_shares", "rotate", "rotate", "tabulate"]
+
+
+@needs_gpu
+def test_a_new_length_neither_compiles_nor_waits_for_the_card(monkeypatch):
+    import triton
+
+    norm = make_norm(QWEN3_VL, "cuda")
+    training_step(*make(QWEN3_VL, "cuda"), norm)
+    batches = [make(QWEN3_VL, "cuda", tokens=tokens) for tokens in ((1, 1), (16, 1), (1, 16), (3, 4099))]
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **what: compiled.append(what["repr"]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in batches:
+            training_step(*batch, norm)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
+
+
+@needs_gpu
+def test_a_cuda_graph_replays_on_new_values():
+    """Capture runs on a side stream, so a launch on any other would be missing from the graph."""
+    inputs, norm = make(QWEN3_VL, "cuda"), make_norm(QWEN3_VL, "cuda")
+    training_step(*inputs, norm)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = training_step(*inputs, norm)
+    for x, new in zip(inputs, make(QWEN3_VL, "cuda"), strict=True):
+        x.copy_(new)
+    graph.replay()
+    assert_rounded_once(results[:2], exact_pair(QWEN3_VL, *inputs, norm))
+    assert all(map(torch.equal, results, training_step(*inputs, norm)))
+
+
+@needs_gpu
+def test_a_known_shape_at_an_unaligned_address():
+    q, k, ids = make(QWEN3_VL, "cuda", torch.bfloat16)
+    for skip in (0, 1, 0):
+        moved = q.new_empty(q.numel() + 1)[skip : skip + q.numel()].view_as(q).copy_(q)
+        assert_rounded_once(rope(moved, k, ids), exact_pair(QWEN3_VL, q, k, ids))
+
+
+@needs_gpu
+def test_the_last_token_of_a_4_gib_query():
+    q = torch.randn(1, 524_289, 32, 128, dtype=torch.bfloat16, device="cuda")
+    k, ids = q[:, :, :1], torch.randint(2**24, (3, 1, 524_289), device="cuda")
+    assert_rounded_once(
+        [x[:, -2:] for x in rope(q, k, ids)], exact_pair(QWEN3_VL, q[:, -2:], k[:, -2:], ids[..., -2:])
+    )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_device_other_than_the_current_one():
+    for _ in range(2):
+        check_both_passes(rope, QWEN3_VL, *make(QWEN3_VL, "cuda:1"), make_norm(QWEN3_VL, "cuda:1"))

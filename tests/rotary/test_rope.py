@@ -1,0 +1,207 @@
+"""Properties of the rotation, its place in autograd, and what it refuses."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from mrope import QKNorm, Rope, Spec
+from mrope.rotary import eager, kernels
+from tests.rotary.oracle import QWEN3_VL, SMALL, assert_rounded_once, exact_pair, make, make_norm
+
+rope = Rope(SMALL)
+THREE_AXES = [Spec.chunked(24, (2, 5, 5)), Spec.interleaved(24, (6, 3, 3)), Spec.cyclic(24)]
+
+
+@pytest.mark.parametrize("spec", [*THREE_AXES, Spec.shared(24), Spec.axial(24)], ids=repr)
+def test_scores_depend_only_on_relative_position(spec):
+    q, k, ids = make(spec, heads=(2, 2))
+
+    def scores(ids):
+        return torch.einsum("bihd,bjhd->bhij", *Rope(spec)(q, k, ids))
+
+    torch.testing.assert_close(scores(ids + torch.tensor([10**7, -333, 5]).view(3, 1, 1)), scores(ids))
+    assert not torch.allclose(scores(ids * 2), scores(ids), atol=0.1)
+
+
+@pytest.mark.parametrize("spec", THREE_AXES, ids=repr)
+def test_text_reduces_to_1d_rope(spec):
+    q, k, ids = make(spec)
+    assert torch.equal(Rope(spec)(q, k, ids[:1].expand(3, -1, -1))[0], Rope(Spec.plain(24))(q, k, ids[:1])[0])
+
+
+def test_ids_may_leave_out_the_axes_that_no_pair_reads():
+    tower = Rope(Spec.axial(16))
+    q, k, ids = make(SMALL)
+    assert torch.equal(tower(q, k, ids[1:])[0], tower(q, k, ids)[0])
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("attend", [scaled_dot_product_attention, flex_attention])
+def test_output_feeds_attention(real_device, attend):
+    q, k, ids = make(SMALL, real_device)
+    v = torch.randn_like(k).transpose(1, 2)
+    result = attend(*rope(q.transpose(1, 2), k.transpose(1, 2), ids, heads_first=True), v, enable_gqa=True)
+    q, k = exact_pair(SMALL, q, k, ids)
+    weights = (torch.einsum("bihd,bjhd->bhij", q, k.repeat_interleave(2, 2)) / 4).softmax(-1)
+    torch.testing.assert_close(result.cpu(), weights.float() @ v.cpu().repeat_interleave(2, 1))
+
+
+def test_copies_rotate_alike():
+    q, k, ids = make(SMALL)
+    table = rope.table(ids)
+    for twin, twin_table in (copy.deepcopy((rope, table)), pickle.loads(pickle.dumps((rope, table)))):
+        assert torch.equal(twin(q, k, twin_table.to("cpu"))[0], rope(q, k, ids)[0])
+
+
+def test_meta_tensors_give_shapes():
+    q, k, ids = make(SMALL, "meta")
+    assert [x.shape for x in rope(q, k, ids)] == [q.shape, k.shape]
+    assert rope.kernel(q) == "reference"
+
+
+def test_an_install_without_triton_uses_the_reference(monkeypatch):
+    monkeypatch.setattr(kernels, "find_spec", lambda name: None)
+    assert kernels.select.__wrapped__(torch.device("cuda", 0), torch.bfloat16) is None
+
+
+@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+def test_gradcheck_in_float64(pairing):
+    spec = Spec.cyclic(8, rotary_dim=6, pairing=pairing)
+    q, k, ids = make(spec, dtype=torch.float64, tokens=(1, 2), heads=(2, 1))
+    leaves = [x.requires_grad_() for x in (q, k, *make_norm(spec, dtype=torch.float64)[:2])]
+    torch.testing.assert_close(Rope(spec)(q, k, ids), exact_pair(spec, q, k, ids), rtol=0, atol=1e-11)
+
+    def rotate(q, k, *weights):
+        return Rope(spec)(q, k, ids, QKNorm(*weights, offset=1.0))
+
+    assert torch.autograd.gradcheck(rotate, leaves, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(rotate, leaves)
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_double_backward(real_device, normed):
+    def second_derivative(rotate, q, k, norm):
+        q = q.detach().requires_grad_()
+        (first,) = torch.autograd.grad(rotate(q, k, ids, norm)[0].sin().sum(), q, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), q)[0].float()
+
+    q, k, ids = make(SMALL, real_device)
+    norm = make_norm(SMALL, real_device) if normed else None
+    expected = second_derivative(lambda *inputs: exact_pair(SMALL, *inputs), q.double(), k, norm)
+    assert (second_derivative(rope, q, k, norm) - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_torch_func(real_device):
+    q, k, ids = make(SMALL, real_device)
+    norm = make_norm(SMALL, real_device)
+    rows = torch.func.vmap(lambda q, k, ids: rope(q, k, ids, norm), (0, 0, 1))(q, k, ids)
+    assert_rounded_once(rows, exact_pair(SMALL, q, k, ids, norm))
+    ours, theirs = (lambda q: rope(q, k, ids, norm)[0]), (lambda q: exact_pair(SMALL, q, k, ids, norm)[0])
+    for derive in (torch.func.jacrev, torch.func.jacfwd):
+        assert_rounded_once([derive(ours)(q)], [derive(theirs)(q.cpu().double())])
+
+
+def test_backward_keeps_only_the_table_and_with_a_norm_the_inputs():
+    q, k, ids = make(QWEN3_VL)
+    table, norm = Rope(QWEN3_VL).table(ids), make_norm(QWEN3_VL)
+    for each, expected in ((None, [table.values]), (norm, [q, k, table.values, *norm[:2]])):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda x: x):
+            Rope(QWEN3_VL)(q.requires_grad_(), k.requires_grad_(), table, each)
+        assert [x.data_ptr() for x in kept] == [x.data_ptr() for x in expected]
+
+
+def test_a_frozen_side_stays_frozen():
+    q, k, ids = make(SMALL)
+    assert [x.requires_grad for x in rope(q.requires_grad_(), k, ids)] == [True, False]
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_autograd_notices_in_place_use(real_device, side):
+    q, k, ids = make(SMALL, real_device)
+    loss = ((q, k)[side] * torch.ones((), requires_grad=True, device=real_device)).sum()
+    rope(q, k, ids, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_nothing_is_written_when_autograd_forbids_half_of_it():
+    q, k, ids = make(SMALL)
+    before = q.clone()
+    with pytest.raises(ValueError, match=r"cannot overwrite k.*leaf"):
+        rope(q, k.requires_grad_(), ids, inplace=True)
+    assert torch.equal(q, before)
+
+
+def freed(x):
+    view = x.repeat(2, *[1] * (x.dim() - 1))[len(x) :]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+Q, K, IDS = make(SMALL)
+NORM = make_norm(SMALL)
+BAD_CALLS = {
+    "q must be a torch.Tensor; got ndarray": dict(q=Q.numpy()),
+    "k must be a torch.Tensor; got NoneType": dict(k=None),
+    "q must be a dense tensor; got torch.sparse_coo": dict(q=Q.to_sparse()),
+    "k must be a dense tensor; got a nested": dict(k=torch.nested.as_nested_tensor(K, layout=torch.jagged)),
+    "q must be float32, bfloat16.*int64": dict(q=Q.long()),
+    "k must have q's dtype": dict(k=K.half()),
+    "k must be on q's device": dict(k=K.to("meta")),
+    "table must be on q's device": dict(table=IDS.to("meta")),
+    r"q must be \[batch=2, seq=5, heads, dim=16\].*got \(2, 5, 4, 8\)": dict(q=Q[..., :8]),
+    r"q must be \[batch=2, heads, seq=5, dim=16\]": dict(heads_first=True),
+    r"k must be .*got \(2, 4, 2, 16\)": dict(k=K[:, :4]),
+    r"q must be .*got \(1, 5, 4, 16\)": dict(q=Q[:1]),
+    r"q must be \[batch, seq=1,": dict(table=IDS[:, :1, :1]),
+    "k must have q's batch": dict(k=K[:1], table=IDS[:, :1]),
+    r"q must be .* or \[tokens=5, heads \* 16\]": dict(q=torch.ones(5, 40), k=K[0], table=IDS[:, 0]),
+    r"q must be \[tokens=1,": dict(q=Q[0], k=K[0], table=IDS[:, 0, :1]),
+    r"3 rows \(t, h, w\); got shape \(4, 2, 5\)": dict(table=torch.cat((IDS[:1], IDS))),
+    r"3 rows \(t, h, w\); got shape \(1, 2, 5\)": dict(table=IDS[:1]),
+    "must hold integers, float32 or float64": dict(table=IDS.bfloat16()),
+    "must not require grad": dict(table=IDS.float().requires_grad_()),
+    "must be a torch.Tensor; got tuple": dict(table=(Q, K)),
+    "made for another spec": dict(table=Rope(Spec.chunked(16, (4, 2, 2))).table(IDS)),
+    "at most 1073741824 tokens": dict(table=IDS[:, :, :1].expand(3, 2, 2**33)),
+    "at most 65536 heads": dict(q=Q[:, :, :1].expand(2, 5, 2**33, 16)),
+    "norm must be a QKNorm": dict(norm=True),
+    r"k_weight must have shape \(16,\)": dict(norm=NORM._replace(k_weight=torch.ones(8))),
+    "k_weight must have q_weight's dtype": dict(norm=NORM._replace(k_weight=torch.ones(16).half())),
+    "eps must be a finite number, 0 or more": dict(norm=NORM._replace(eps=-1)),
+    "offset must be a finite number": dict(norm=NORM._replace(offset=math.nan)),
+    "q reaches past the end of its storage": dict(q=freed(Q)),
+    "q_weight reaches past the end": dict(norm=NORM._replace(q_weight=freed(NORM.q_weight))),
+    "ids reaches past the end": dict(table=freed(IDS)),
+    "q and k not to overlap": dict(k=Q[:, :, 1:3], inplace=True),
+    "q and norm.q_weight not to overlap": dict(norm=NORM._replace(q_weight=Q[1, 2, 3]), inplace=True),
+    "each element of k at its own address": dict(k=K[:, :, :1].expand(2, 5, 2, 16), inplace=True),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_calls_are_refused_and_change_nothing(message):
+    before = Q.clone()
+    with pytest.raises(ValueError, match=message):
+        rope(**{"q": Q, "k": K, "table": IDS} | BAD_CALLS[message])
+    assert torch.equal(Q, before)
+
+
+def test_overlap_is_checked_on_each_call_of_a_known_shape():
+    q, _, ids = make(SMALL)
+    rope(q, q.clone(), ids, inplace=True)
+    with pytest.raises(ValueError, match="overlap"):
+        rope(q, q, ids, inplace=True)
+
+
+def test_plans_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(eager, "_MAX_PLANS", 4)
+    for length in range(20, 30):
+        rope(*make(SMALL, tokens=(1, length)))
+    assert len(eager._plans) <= 4

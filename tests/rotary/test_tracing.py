@@ -1,0 +1,119 @@
+"""`Rope` under torch.compile, export and other tracers."""
+
+import onnxruntime
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from mrope import QKNorm, Rope, Spec, YaRN
+from mrope.rotary import operators
+from mrope.rotary.kernels.contract import Rotation
+from tests.rotary.oracle import SMALL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
+
+rope = Rope(SMALL)
+EXPORTED = Spec.interleaved(24, (4, 2, 2), rotary_dim=16, pairing="adjacent", scaling=YaRN(4, 100))
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+        self.rope = Rope(spec)
+        self.weights = torch.nn.ParameterList(make_norm(spec)[:2])
+
+    def forward(self, q, k, ids):
+        return self.rope(q, k, self.rope.table(ids), QKNorm(*self.weights))
+
+    def check(self, traced, length):
+        q, k, ids = make(self.rope.spec, tokens=(2, length))
+        ids = ids * 5000
+        assert_rounded_once(traced(q, k, ids), exact_pair(self.rope.spec, q, k, ids, QKNorm(*self.weights)))
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def export(layer, strict=False):
+    seq = torch.export.Dim("seq")
+    return torch.export.export(
+        layer, make(layer.rope.spec), dynamic_shapes=({1: seq}, {1: seq}, {2: seq}), strict=strict
+    )
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_one_graph_serves_every_length(real_device, normed):
+    compiled = torch.compile(rope, fullgraph=True, dynamic=True)
+    norm = make_norm(SMALL, real_device) if normed else None
+    check_both_passes(compiled, SMALL, *make(SMALL, real_device, tokens=(3, 7)), norm)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in (2, 33, 300):
+            check_both_passes(compiled, SMALL, *make(SMALL, real_device, tokens=(3, length)), norm)
+
+
+@pytest.mark.parametrize("length", [1, 200])
+def test_compiled_in_place_and_shift(real_device, length):
+    def step(qk, table, offset):
+        _, k = rope(qk[:, :, :4], qk[:, :, 4:], table, inplace=True)
+        return rope.shift(k, offset)
+
+    q, k, ids = make(SMALL, real_device, tokens=(2, length))
+    qk = torch.cat((q, k), dim=2)
+    unrotated = torch.compile(step, fullgraph=True)(qk, rope.table(ids), -ids)
+    assert_rounded_once(
+        [*qk.split((4, 2), dim=2), unrotated], [*exact_pair(SMALL, q, k, ids), k.cpu().double()]
+    )
+
+
+@pytest.mark.parametrize("count", [3, 5, 7])
+@pytest.mark.parametrize("channels_apart", [False, True])
+def test_opcheck(real_device, count, channels_apart):
+    q, k, ids = make(SMALL, real_device)
+    if channels_apart:
+        q = q.mT.contiguous().mT
+    weights = make_norm(SMALL, real_device)[:2]
+    for x in (q, k, *weights):
+        x.requires_grad_(count < 7)
+    inputs = [q, k, rope.table(ids).values, *weights, torch.randn_like(q), torch.randn_like(k)][:count]
+    report = torch.library.opcheck(
+        torch.ops.mrope.rotate.default, (inputs, *Rotation(16, False, False, eps=1e-6))
+    )
+    assert set(report.values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_the_table(real_device):
+    ids = make(SMALL, real_device)[2]
+    report = torch.library.opcheck(torch.ops.mrope.tabulate.default, (ids, rope.table(ids).angles))
+    assert set(report.values()) == {"SUCCESS"}
+
+
+def test_eager_calls_bypass_the_operators(real_device, monkeypatch):
+    for name in ("rotate", "tabulate"):
+        monkeypatch.delattr(operators, name)
+    check_both_passes(rope, SMALL, *make(SMALL, real_device), make_norm(SMALL, real_device))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_holds_only_standard_operators(strict):
+    layer = Layer(EXPORTED)
+    program = export(layer, strict).run_decompositions()
+    assert {getattr(node.target, "namespace", "aten") for node in program.graph.nodes} == {"aten"}
+    layer.check(program.module(), 9)
+
+
+def test_onnx_runtime_gives_the_same_numbers():
+    layer = Layer(EXPORTED).eval()
+    model = torch.onnx.export(export(layer), verbose=False).model_proto
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+
+    def run(q, k, ids):
+        return map(torch.from_numpy, session.run(None, {"q": q.numpy(), "k": k.numpy(), "ids": ids.numpy()}))
+
+    layer.check(run, 9)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [lambda f, inputs: make_fx(f)(*inputs), torch.jit.trace], ids=["fx", "jit"])
+def test_tracers_that_run_on_real_tensors_record_the_rotation(trace):
+    layer = Layer(SMALL)
+    layer.check(trace(layer, make(SMALL)), 5)

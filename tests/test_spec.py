@@ -1,0 +1,94 @@
+import dataclasses
+import itertools
+import math
+import pickle
+
+import numpy as np
+import pytest
+
+from mrope import Spec, YaRN
+
+
+def letters(spec):
+    return "".join("thw"[axis] for axis in spec.axes)
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        (Spec.plain(8), "tttt"),
+        (Spec.chunked(128, (16, 24, 24)), "t" * 16 + "h" * 24 + "w" * 24),
+        (Spec.chunked(12, (1, 2, 3), order="hwt"), "hhwwwt"),
+        (Spec.interleaved(128, (24, 20, 20)), "thw" * 20 + "tttt"),
+        (Spec.interleaved(256, (11, 11, 10), rotary_dim=64), "thw" * 10 + "th"),
+        (Spec.interleaved(20, (6, 1, 3)), "thwttwttwt"),
+        (Spec.cyclic(12), "thwthw"),
+        (Spec.shared(12), "thwthw"),
+        (Spec.axial(8), "hhww"),
+        (Spec.axial(12, order="thw"), "tthhww"),
+    ],
+)
+def test_allocations(spec, expected):
+    assert letters(spec) == expected
+
+
+def test_chunked_and_interleaved_differ_in_43_pairs():
+    chunked, interleaved = (make(128, (24, 20, 20)).axes for make in (Spec.chunked, Spec.interleaved))
+    assert sum(a != b for a, b in zip(chunked, interleaved, strict=True)) == 43
+
+
+def test_frequency_tables():
+    assert Spec.cyclic(6, base=1000).frequencies == pytest.approx([1, 0.1, 0.01])
+    assert Spec.shared(12, base=100).frequencies == pytest.approx([1, 1, 1, 0.1, 0.1, 0.1])
+    assert Spec.axial(8, base=100).frequencies == pytest.approx([1, 0.1, 1, 0.1])
+    partial = Spec.interleaved(256, (11, 11, 10), base=1e7, rotary_dim=64)
+    assert partial.frequencies[1] == pytest.approx(0.6043, abs=5e-5)
+
+
+def test_yarn_slows_only_the_slow_pairs():
+    plain, scaled = Spec.plain(128, base=5e6), Spec.plain(128, base=5e6, scaling=YaRN(3, 256_000))
+    ratios = np.divide(plain.frequencies, scaled.frequencies)
+    assert ratios[:30] == pytest.approx(1)
+    assert ratios[45:] == pytest.approx(3)
+    assert (np.diff(ratios[29:46]) > 0).all()
+    assert scaled.amplitude == pytest.approx(1.10986, abs=5e-6)
+
+
+def test_a_spec_is_a_value():
+    spec = Spec.interleaved(np.int64(12), np.array([2, 2, 2]))
+    assert {spec, Spec.cyclic(12), pickle.loads(pickle.dumps(spec))} == {spec}
+    assert spec != Spec.cyclic(12, pairing="adjacent")
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        spec.head_dim = 4
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Spec.chunked(128, (16, 24, 20)), "60 pairs given, 64 needed"),
+        (lambda: Spec.interleaved(128, (16, 24, 24)), r"h at most 21 and w at most 21, as in \(22, 21, 21\)"),
+        (lambda: Spec.cyclic(128), "divide by 6.*rotary_dim=126"),
+        (lambda: Spec.shared(4), "a width of 6"),
+        (lambda: Spec.axial(70), "divide by 4.*rotary_dim=68"),
+        (lambda: Spec.plain(7), "head_dim must be even"),
+        (lambda: Spec.plain(2**40), "head_dim must be an integer from 2 to 2048"),
+        (lambda: Spec.plain(8.0), "head_dim must be an integer"),
+        (lambda: Spec.plain(8, rotary_dim=10), "rotary_dim must be an integer from 2 to 8"),
+        (lambda: Spec.plain(8, base=1), "base must be above 1"),
+        (lambda: Spec.plain(8, base=10**400), "base must be a finite number"),
+        (lambda: Spec.plain(8, pairing="interleaved"), "'half' or 'adjacent'"),
+        (lambda: Spec.plain(8, scaling="yarn"), "mrope.YaRN"),
+        (lambda: Spec.chunked(8, (2, 2)), "sections must hold 3 numbers; got 2"),
+        (lambda: Spec.chunked(8, itertools.count()), "sections must hold 3 numbers; got more"),
+        (lambda: Spec.chunked(8, (5, -1, 0)), "each of sections"),
+        (lambda: Spec.chunked(8, (2, 1, 1), order="tth"), "order must name each"),
+        (lambda: Spec(4, (0, 3), (1, 1)), "each of axes"),
+        (lambda: Spec(4, (0, 1), (1, math.nan)), "each of frequencies"),
+        (lambda: Spec(4, (0, 1, 2), (1, 1, 1)), "axes must hold 1 to 2"),
+        (lambda: YaRN(0.5, 100), "factor must be at least 1"),
+        (lambda: YaRN(2, 100, beta_fast=0.5), "beta_fast must be at least"),
+    ],
+)
+def test_errors_say_what_would_work(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
