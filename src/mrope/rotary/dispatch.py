@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from mrope.rotary import eager, operators
 from mrope.rotary.checks import NAMES, check_dense, check_heads, check_rotation
@@ -68,9 +68,10 @@ def _is_transformed() -> bool:
 
 
 def _needs_standard_ops() -> bool:
-    if is_dynamo_compiling():
-        return is_exporting() or torch._C._are_functorch_transforms_active()
-    return is_exporting() or _is_transformed()
+    # Not is_exporting(), which torch 2.11 also answers with True inside torch.compile.
+    if torch.compiler._is_exporting_flag:
+        return True
+    return torch._C._are_functorch_transforms_active() if is_dynamo_compiling() else _is_transformed()
 
 
 def _is_sharded(x: Tensor) -> bool:

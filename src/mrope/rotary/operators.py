@@ -37,6 +37,8 @@ def remember(ctx: Any, inputs: Tensors, how: Rotation, outputs: Tensors) -> None
     """Keep what the backward pass needs: the table, and with a norm every input."""
     ctx.how = how
     ctx.save_for_backward(*(inputs if len(inputs) > 3 else inputs[2:]))
+    if inputs[0].requires_grad and inputs[1].requires_grad:
+        return
     # A frozen side stays frozen, which spares attention its gradient.
     for side in (0, 1):
         if not (inputs[side].requires_grad or (len(inputs) > 3 and inputs[3 + side].requires_grad)):

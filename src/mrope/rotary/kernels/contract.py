@@ -15,7 +15,7 @@ Tensors = tuple[Tensor, ...]
 #   norm + rotate   (q, k, table, q_weight, k_weight)                 -> (q, k)
 #   its backward    (q, k, table, q_weight, k_weight, q_grad, k_grad) -> gradients of (q, k, q_weight, k_weight)
 # The table is contiguous float32 [..., tokens, 2, pairs]: a token's cosines, then its sines.
-Launch = Callable[[Tensors, Tensors], None]
+Launch = Callable[[Tensors, Tensors], object]
 
 
 class Rotation(NamedTuple):

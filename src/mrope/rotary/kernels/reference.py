@@ -11,7 +11,8 @@ from mrope.rotary.kernels.contract import Rotation, Tensors, decode_angles
 def tabulate(ids: Tensor, angles: str, dtype: torch.dtype = torch.float32) -> Tensor:
     if ids.device.type == "mps":  # it has no float64
         return tabulate(ids.cpu(), angles, dtype).to(ids.device)
-    rows, rates, amplitude = decode_angles(angles, int(ids.shape[0]))
+    # Spelled as constants, because the size may be symbolic.
+    rows, rates, amplitude = decode_angles(angles, 3 if ids.shape[0] == 3 else 2 if ids.shape[0] == 2 else 1)
     positions = ids.movedim(0, -1).double().index_select(-1, torch.tensor(rows, device=ids.device))
     turns = positions * torch.tensor(rates, dtype=torch.float64, device=ids.device)
     # Dropping whole turns in float64 leaves an angle small enough for float32.

@@ -1,5 +1,6 @@
 """The CPU backend: picks a kernel variant and packs its arguments."""
 
+import ctypes
 import struct
 
 import torch
@@ -45,21 +46,26 @@ def prepare(job: Job) -> Launch:
     )  # fmt: skip
     pack = _ADDRESSES[7 if job.backward else 5 if norm else 3].pack
     large = not job.inplace and host.wants_huge_pages(elements * job.dtype.itemsize)
-    add_shares = compile_variant(loops.add_shares, weight_kind, dim) if job.backward else None
+    address = Tensor.data_ptr
 
-    def launch(inputs: Tensors, outputs: Tensors) -> None:
+    def launch(inputs: Tensors, outputs: Tensors, *shares: int) -> bytes:
         if large:
             host.advise_huge_pages(outputs[0])
             host.advise_huge_pages(outputs[1])
-        if add_shares:
-            shares = torch.zeros(blocks * 2 * dim, dtype=torch.float32, device=job.device)
-            outputs += (shares,)
-        record = pack(*map(Tensor.data_ptr, inputs + outputs)) + sizes
+        record = pack(*map(address, inputs + outputs), *shares) + sizes
         host.run(rotate, record, blocks)
-        if add_shares:
-            host.run(add_shares, record, 1)
+        return record
 
-    return launch
+    if not job.backward:
+        return launch
+    add_shares = compile_variant(loops.add_shares, weight_kind, dim)
+    zeroed_shares = ctypes.c_float * (blocks * 2 * dim)
+
+    def launch_backward(inputs: Tensors, outputs: Tensors) -> None:
+        shares = zeroed_shares()
+        host.run(add_shares, launch(inputs, outputs, ctypes.addressof(shares)), 1)
+
+    return launch_backward
 
 
 def tabulate(ids: Tensor, rates: Tensor, amplitude: float, table: Tensor) -> None:

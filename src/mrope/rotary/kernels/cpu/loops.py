@@ -66,37 +66,40 @@ def rotate(
         job = carray(pointer(address), 1, ROTATE)[0]
         sine_sign, eps, offset = float32(job.sine_sign), float32(job.eps), float32(job.offset)
 
+        def load_head(at: int, kind: int) -> Any:
+            return load(at, kind, dim, pairs, adjacent)
+
         def inverse_rms(at: int) -> Any:
-            x = load(at, kind, dim)
+            x = load(at, kind, dim, 0, False)
             return float32(1) / np.sqrt(total(x * x) * float32(1 / dim) + eps)
 
         def turn(x: Any, at: int) -> Any:
-            cos, sin = load(at, FLOAT32, pairs), load(at + row_bytes // 2, FLOAT32, pairs)
+            cos, sin = load(at, FLOAT32, pairs, 0, False), load(at + row_bytes // 2, FLOAT32, pairs, 0, False)
             if not norm:
                 sin = sin * sine_sign
-            a, b = split_pairs(x, pairs, adjacent)
+            a, b = split_pairs(x, pairs)
             if backward:
-                return join_pairs(x, a * cos + b * sin, b * cos - a * sin, adjacent)
-            return join_pairs(x, a * cos - b * sin, b * cos + a * sin, adjacent)
+                return join_pairs(x, a * cos + b * sin, b * cos - a * sin)
+            return join_pairs(x, a * cos - b * sin, b * cos + a * sin)
 
         def do_run(length: int, starts: Any, steps: Any, gain: Any, share: Any) -> Any:
             """Do evenly spaced heads, and return `share` plus theirs of the weight's gradient."""
             x_at, out_at, grad_at, table_at = starts
             next_scale = inverse_rms(x_at) if norm else float32(1)
             for index in range(length):
-                x, scale = load(x_at, kind, dim), next_scale
+                x, scale = load_head(x_at, kind), next_scale
                 x_at += steps[0]
                 # One head ahead, so that nothing waits for a sum and a square root.
                 if norm and index + 1 < length:
                     next_scale = inverse_rms(x_at)
                 if backward:
-                    grad = turn(load(grad_at, kind, dim), table_at) * scale
+                    grad = turn(load_head(grad_at, kind), table_at) * scale
                     share = share + grad * x
                     grad = grad * gain
                     x = grad - x * (total(grad * x) * scale * float32(1 / dim) * scale)
                 else:
                     x = turn(x * scale * gain if norm else x, table_at)
-                store(out_at, kind, x)
+                store(out_at, x, kind, dim, pairs, adjacent)
                 out_at, grad_at, table_at = out_at + steps[1], grad_at + steps[2], table_at + steps[3]
             return share
 
@@ -111,8 +114,8 @@ def rotate(
             outer, inner, runs, length = (
                 (_SEQ, _HEAD, tokens, heads) if by_token else (_HEAD, _SEQ, heads, tokens)
             )
-            gain = load(job.weight[side], weight_kind, dim) + offset if norm else zeros(dim)
-            share = zeros(dim)
+            gain = load_head(job.weight[side], weight_kind) + offset if norm else zeros(dim, pairs)
+            share = zeros(dim, pairs)
             for run in range(runs):
                 starts = (
                     x[0] + run * x[outer],
@@ -123,7 +126,7 @@ def rotate(
                 share = do_run(length, starts, (x[inner], out[inner], grad[inner], table[inner]), gain, share)
             if backward:
                 share_at = job.shares + (2 * block + side) * 4 * dim
-                store(share_at, FLOAT32, load(share_at, FLOAT32, dim) + share)
+                store(share_at, load_head(share_at, FLOAT32) + share, FLOAT32, dim, pairs, adjacent)
 
         for block in _my_share(job, job.blocks):
             token, end = job.tokens * block // job.blocks, job.tokens * (block + 1) // job.blocks
@@ -149,10 +152,10 @@ def add_shares(weight_kind: int, dim: int) -> Source:
     def kernel(address: int) -> None:
         job = carray(pointer(address), 1, ROTATE)[0]
         for side in range(2):
-            gradient = zeros(dim)
+            gradient = zeros(dim, 0)
             for block in range(job.blocks):
-                gradient = gradient + load(job.shares + (2 * block + side) * 4 * dim, FLOAT32, dim)
-            store(job.weight_grad[side], weight_kind, gradient)
+                gradient = gradient + load(job.shares + (2 * block + side) * 4 * dim, FLOAT32, dim, 0, False)
+            store(job.weight_grad[side], gradient, weight_kind, dim, 0, False)
 
     return kernel
 

@@ -1,8 +1,11 @@
 """Vectors for Numba: the one module that speaks LLVM.
 
-A vector is as long as a head, and LLVM cuts it into whatever registers the processor has. Numba's own
-vectoriser will not do: it gives up on a loop whose output may alias its input, as it does in place.
-Addresses are plain integers. Arguments named `kind`, `lanes` and `adjacent` must be compile-time constants.
+Numba's own vectoriser gives up on a loop whose output may alias its input, as it does in place. Here a whole
+head is one value, held as chunks of 16 float32 lanes that LLVM maps to the processor's registers. Its pairs'
+first channels, their second channels and the rest each start a new chunk, padded with zeros, so that the
+rotation needs no shuffle at any width.
+
+Addresses are plain integers. `kind`, `dim`, `pairs` and `adjacent` must be compile-time constants.
 """
 
 import operator
@@ -17,20 +20,20 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _STORED_AS = {FLOAT32: _F32, BFLOAT16: _I16, FLOAT16: ir.HalfType()}
+_LANES = 16
+_CHUNK, _WORDS = ir.VectorType(_F32, _LANES), ir.VectorType(_I32, _LANES)
 
 
 class Vector(types.Type):  # type: ignore[misc]
-    """`lanes` float32 values."""
-
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
-        super().__init__(f"mrope.Vector{lanes}")
+    def __init__(self, chunks: int) -> None:
+        self.chunks = chunks
+        super().__init__(f"mrope.Vector{chunks}")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(_F32, vector.lanes))
+        super().__init__(manager, vector, ir.ArrayType(_CHUNK, vector.chunks))
 
 
 def _instruction(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -60,78 +63,108 @@ def _pick(builder: Any, indices: Iterable[int], first: Any, second: Any = None) 
     return builder.shuffle_vector(first, second or first, ir.Constant(ir.VectorType(_I32, len(mask)), mask))
 
 
-def _spread(builder: Any, scalar: Any, lanes: int) -> Any:
-    single = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, _I32(0))
-    return _pick(builder, [0] * lanes, single)
+def _chunks(channels: int) -> int:
+    return -(-channels // _LANES)
 
 
-def _pointer(builder: Any, address: Any, kind: int, lanes: int) -> Any:
-    return builder.inttoptr(address, ir.VectorType(_STORED_AS[kind], lanes).as_pointer())
+def _head_type(dim: int, pairs: int) -> Vector:
+    return Vector(2 * _chunks(pairs) + _chunks(dim - 2 * pairs))
 
 
-def _pair_channels(pairs: int, adjacent: bool) -> tuple[range, range]:
-    return (
-        (range(0, 2 * pairs, 2), range(1, 2 * pairs, 2))
-        if adjacent
-        else (range(pairs), range(pairs, 2 * pairs))
-    )
+def _pieces(builder: Any, address: Any, kind: int, start: int, end: int) -> list[tuple[Any, int]]:
+    """A pointer to each chunk of a range of channels, and how many lanes it fills."""
+    base = builder.inttoptr(address, _STORED_AS[kind].as_pointer())
+    sizes = {first: min(_LANES, end - first) for first in range(start, end, _LANES)}
+    return [
+        (builder.bitcast(builder.gep(base, [_I64(first)]), ir.VectorType(_STORED_AS[kind], size).as_pointer()), size)
+        for first, size in sizes.items()
+    ]
 
 
-@_instruction(lambda address, kind, lanes: Vector(lanes))
-def load(builder: Any, address: Any, kind: int, lanes: int) -> Any:
-    stored = builder.load(_pointer(builder, address, kind, lanes), align=1)
-    floats, words = ir.VectorType(_F32, lanes), ir.VectorType(_I32, lanes)
-    if kind == BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), floats)
-    return builder.fpext(stored, floats) if kind == FLOAT16 else stored
+def _load_range(builder: Any, address: Any, kind: int, start: int, end: int) -> list[Any]:
+    chunks = []
+    for at, size in _pieces(builder, address, kind, start, end):
+        stored = builder.load(at, align=1)
+        stored = _pick(builder, (min(lane, size) for lane in range(_LANES)), stored, stored.type(None))
+        if kind == BFLOAT16:
+            stored = builder.bitcast(builder.shl(builder.zext(stored, _WORDS), _WORDS(16)), _CHUNK)
+        chunks.append(builder.fpext(stored, _CHUNK) if kind == FLOAT16 else stored)
+    return chunks
 
 
-@_instruction(lambda address, kind, vector: types.void)
-def store(builder: Any, address: Any, kind: int, vector: Any) -> None:
+def _store_range(builder: Any, address: Any, kind: int, start: int, end: int, chunks: list[Any]) -> None:
     """Round to the nearest value of `kind`, ties to even."""
-    lanes = vector.type.count
-    if kind == BFLOAT16:
-        words = ir.VectorType(_I32, lanes)
-        bits = builder.bitcast(vector, words)
-        odd = builder.and_(builder.lshr(bits, words(16)), words(1))
-        rounded = builder.add(builder.add(bits, words(0x7FFF)), odd)
-        # The carry could turn a NaN into a number. Arithmetic leaves NaNs quiet, so their top half will do.
-        rounded = builder.select(builder.fcmp_unordered("uno", vector, vector), bits, rounded)
-        vector = builder.trunc(builder.lshr(rounded, words(16)), ir.VectorType(_I16, lanes))
-    elif kind == FLOAT16:
-        vector = builder.fptrunc(vector, ir.VectorType(ir.HalfType(), lanes))
-    builder.store(vector, _pointer(builder, address, kind, lanes), align=1)
+    for (at, size), chunk in zip(_pieces(builder, address, kind, start, end), chunks, strict=False):
+        if kind == BFLOAT16:
+            bits = builder.bitcast(chunk, _WORDS)
+            odd = builder.and_(builder.lshr(bits, _WORDS(16)), _WORDS(1))
+            rounded = builder.add(builder.add(bits, _WORDS(0x7FFF)), odd)
+            # The carry could turn a NaN into a number. Arithmetic leaves NaNs quiet, so their top half will do.
+            rounded = builder.select(builder.fcmp_unordered("uno", chunk, chunk), bits, rounded)
+            chunk = builder.trunc(builder.lshr(rounded, _WORDS(16)), ir.VectorType(_I16, _LANES))
+        elif kind == FLOAT16:
+            chunk = builder.fptrunc(chunk, ir.VectorType(ir.HalfType(), _LANES))
+        builder.store(_pick(builder, range(size), chunk), at, align=1)
 
 
-@_instruction(Vector)
-def zeros(builder: Any, lanes: int) -> Any:
-    return ir.VectorType(_F32, lanes)(None)
+@_instruction(lambda address, kind, dim, pairs, adjacent: _head_type(dim, pairs))
+def load(builder: Any, address: Any, kind: int, dim: int, pairs: int, adjacent: bool) -> Any:
+    """`dim` channels that start with `pairs` pairs."""
+    if adjacent:
+        mixed = [*_load_range(builder, address, kind, 0, 2 * pairs), _CHUNK(None)]
+        twos = list(zip(mixed[::2], mixed[1::2], strict=False))
+        paired = [_pick(builder, range(second, 2 * _LANES, 2), *two) for second in (0, 1) for two in twos]
+    else:
+        paired = _load_range(builder, address, kind, 0, pairs) + _load_range(builder, address, kind, pairs, 2 * pairs)
+    return cgutils.pack_array(builder, paired + _load_range(builder, address, kind, 2 * pairs, dim))
+
+
+@_instruction(lambda *arguments: types.void)
+def store(builder: Any, address: Any, head: Any, kind: int, dim: int, pairs: int, adjacent: bool) -> None:
+    first, second, rest = _parts(builder, head, _chunks(pairs))
+    if adjacent:
+        order = [lane // 2 + lane % 2 * _LANES for lane in range(2 * _LANES)]
+        halves = (order[:_LANES], order[_LANES:])
+        mixed = [_pick(builder, half, *two) for two in zip(first, second, strict=True) for half in halves]
+        _store_range(builder, address, kind, 0, 2 * pairs, mixed)
+    else:
+        _store_range(builder, address, kind, 0, pairs, first)
+        _store_range(builder, address, kind, pairs, 2 * pairs, second)
+    _store_range(builder, address, kind, 2 * pairs, dim, rest)
+
+
+def _parts(builder: Any, head: Any, size: int) -> tuple[list[Any], list[Any], list[Any]]:
+    chunks = list(cgutils.unpack_tuple(builder, head))
+    return chunks[:size], chunks[size : 2 * size], chunks[2 * size :]
+
+
+@_instruction(_head_type)
+def zeros(builder: Any, dim: int, pairs: int) -> Any:
+    return ir.ArrayType(_CHUNK, _head_type(dim, pairs).chunks)(None)
 
 
 @_instruction(lambda vector: types.float32)
 def total(builder: Any, vector: Any) -> Any:
-    signature = ir.FunctionType(_F32, [_F32, vector.type])
-    name = f"llvm.vector.reduce.fadd.v{vector.type.count}f32"
-    reduce = cgutils.get_or_insert_function(builder.module, signature, name)
-    return builder.call(reduce, [_F32(-0.0), vector], fastmath=("reassoc",))
+    sums = list(cgutils.unpack_tuple(builder, vector))
+    while len(sums) > 1:
+        sums = [*sums[2:], builder.fadd(*sums[:2], flags=("contract",))]
+    signature = ir.FunctionType(_F32, [_F32, _CHUNK])
+    reduce = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.fadd.v{_LANES}f32")
+    return builder.call(reduce, [_F32(-0.0), sums[0]], fastmath=("reassoc",))
 
 
-@_instruction(lambda head, lanes, adjacent: types.UniTuple(Vector(lanes), 2))
-def split_pairs(builder: Any, head: Any, lanes: int, adjacent: bool) -> Any:
-    """The first and the second channel of a head's leading `lanes` pairs."""
-    return cgutils.pack_array(
-        builder, [_pick(builder, each, head) for each in _pair_channels(lanes, adjacent)]
-    )
+@_instruction(lambda head, pairs: types.UniTuple(Vector(_chunks(pairs)), 2))
+def split_pairs(builder: Any, head: Any, pairs: int) -> Any:
+    """The first and the second channel of each pair."""
+    parts = _parts(builder, head, _chunks(pairs))[:2]
+    return cgutils.pack_array(builder, [cgutils.pack_array(builder, part) for part in parts])
 
 
-@_instruction(lambda head, first, second, adjacent: head)
-def join_pairs(builder: Any, head: Any, first: Any, second: Any, adjacent: bool) -> Any:
-    """`head` with its leading pairs replaced."""
-    lanes, pairs = head.type.count, first.type.count
-    channels = [channel for each in _pair_channels(pairs, adjacent) for channel in each]
-    order = sorted(range(2 * pairs), key=channels.__getitem__)
-    joined = _pick(builder, order + [0] * (lanes - 2 * pairs), first, second)
-    return _pick(builder, [lane + lanes * (lane >= 2 * pairs) for lane in range(lanes)], joined, head)
+@_instruction(lambda head, first, second: head)
+def join_pairs(builder: Any, head: Any, first: Any, second: Any) -> Any:
+    """`head` with its pairs replaced."""
+    paired = [chunk for part in (first, second) for chunk in cgutils.unpack_tuple(builder, part)]
+    return cgutils.pack_array(builder, paired + _parts(builder, head, first.type.count)[2])
 
 
 @_instruction(lambda address: types.int32)
@@ -157,10 +190,14 @@ def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
     @lower_builtin(symbol, Vector, Vector)
     @lower_builtin(symbol, Vector, types.float32)
     def lower_it(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        left, right = values
+        left, right = list(cgutils.unpack_tuple(builder, values[0])), values[1]
         if right.type == _F32:
-            right = _spread(builder, right, left.type.count)
-        return getattr(builder, instruction)(left, right, flags=("contract",))
+            single = builder.insert_element(_CHUNK(ir.Undefined), right, _I32(0))
+            rights = [_pick(builder, [0] * _LANES, single)] * len(left)
+        else:
+            rights = cgutils.unpack_tuple(builder, right)
+        apply = getattr(builder, instruction)
+        return cgutils.pack_array(builder, [apply(a, b, flags=("contract",)) for a, b in zip(left, rights, strict=True)])
 
 
 _define_operator(operator.add, "fadd")
