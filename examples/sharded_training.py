@@ -28,7 +28,9 @@ def compare_with_one_process(mesh):
     """For each weight: how far the sharded step moved it, and how far from the stock model's step it ended."""
     stock, sharded = (tiny.model("qwen3_vl").to(mesh.device_type).train() for _ in range(2))
     start = {name: weight.detach().clone() for name, weight in stock.named_parameters()}
-    batches = [tiny.sample(stock, 3 + rank, (1, 4, 6), 2, (2, 6, 4), 4, seed=rank) for rank in range(mesh.size())]
+    batches = [
+        tiny.sample(stock, 3 + rank, (1, 4, 6), 2, (2, 6, 4), 4, seed=rank) for rank in range(mesh.size())
+    ]
     train_step(stock, batches)
 
     mrope.patch(sharded)  # before sharding, which swaps classes as well

@@ -187,7 +187,7 @@ def test_attentions_and_hidden_states_are_still_returned(family):
 def test_bfloat16_stays_closer_to_float32_than_stock_at_far_positions(family, autocast):
     exact = patched(family)
     inputs = tiny.sample(exact, 40)
-    inputs["position_ids"] = torch.arange(40, device=models.DEVICE)[None] * 50_001
+    inputs["position_ids"] = torch.arange(40, device=models.DEVICE)[None] * 400_001
     expected = exact(**inputs).logits
 
     def error(model):

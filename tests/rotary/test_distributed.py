@@ -8,8 +8,13 @@ from pathlib import Path
 def on_two_ranks(module):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", module]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True, timeout=300)
+    environment = os.environ | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    return subprocess.check_output(
+        command, cwd=Path(__file__).parents[2], env=environment, text=True, timeout=300
+    )
 
 
 def test_dtensors_shards_and_fsdp2():

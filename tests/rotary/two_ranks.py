@@ -35,7 +35,9 @@ def dtensors_need_no_collective(mesh):
         expected_grads = torch.autograd.grad(expected, doubles, (q.double(), k.double()))
 
         placements = (*spread[:2], Replicate(), Replicate())
-        leaves = [distribute_tensor(x.detach().float(), mesh, [p]) for x, p in zip(doubles, placements, strict=True)]
+        leaves = [
+            distribute_tensor(x.detach().float(), mesh, [p]) for x, p in zip(doubles, placements, strict=True)
+        ]
         upstream = [x.clone() for x in leaves[:2]]
         leaves = [x.requires_grad_() for x in leaves]
         ids = distribute_tensor(ids, mesh, [spread[2]]) if spread[2] else ids
@@ -43,7 +45,9 @@ def dtensors_need_no_collective(mesh):
 
         def step(leaves=leaves, ids=ids, upstream=upstream, axes=axes, heads_first=heads_first):
             # Not rope(...): the counter hooks module calls in a way that autograd.grad refuses.
-            results = rope.forward(*(x.transpose(*axes) for x in leaves[:2]), ids, QKNorm(*leaves[2:]), heads_first)
+            results = rope.forward(
+                *(x.transpose(*axes) for x in leaves[:2]), ids, QKNorm(*leaves[2:]), heads_first
+            )
             results = [x.transpose(*axes) for x in results]
             return *results, *torch.autograd.grad(results, leaves, upstream)
 
@@ -82,7 +86,9 @@ def rotating_shards_equals_sharding_the_rotated_whole(mesh):
     q, k, _ = make(SMALL, tokens=(1, 12))
     for zigzag in (False, True):
         ids, columns = positions.shard(mesh.get_rank(), mesh.size(), zigzag=zigzag)
-        for part, whole in zip(rope(q[:, columns], k[:, columns], ids), rope(q, k, positions.ids), strict=True):
+        for part, whole in zip(
+            rope(q[:, columns], k[:, columns], ids), rope(q, k, positions.ids), strict=True
+        ):
             assert torch.equal(part, whole[:, columns])
 
 

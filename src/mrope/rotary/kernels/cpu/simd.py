@@ -76,7 +76,12 @@ def _pieces(builder: Any, address: Any, kind: int, start: int, end: int) -> list
     base = builder.inttoptr(address, _STORED_AS[kind].as_pointer())
     sizes = {first: min(_LANES, end - first) for first in range(start, end, _LANES)}
     return [
-        (builder.bitcast(builder.gep(base, [_I64(first)]), ir.VectorType(_STORED_AS[kind], size).as_pointer()), size)
+        (
+            builder.bitcast(
+                builder.gep(base, [_I64(first)]), ir.VectorType(_STORED_AS[kind], size).as_pointer()
+            ),
+            size,
+        )
         for first, size in sizes.items()
     ]
 
@@ -115,7 +120,9 @@ def load(builder: Any, address: Any, kind: int, dim: int, pairs: int, adjacent: 
         twos = list(zip(mixed[::2], mixed[1::2], strict=False))
         paired = [_pick(builder, range(second, 2 * _LANES, 2), *two) for second in (0, 1) for two in twos]
     else:
-        paired = _load_range(builder, address, kind, 0, pairs) + _load_range(builder, address, kind, pairs, 2 * pairs)
+        paired = _load_range(builder, address, kind, 0, pairs) + _load_range(
+            builder, address, kind, pairs, 2 * pairs
+        )
     return cgutils.pack_array(builder, paired + _load_range(builder, address, kind, 2 * pairs, dim))
 
 
@@ -149,7 +156,9 @@ def total(builder: Any, vector: Any) -> Any:
     while len(sums) > 1:
         sums = [*sums[2:], builder.fadd(*sums[:2], flags=("contract",))]
     signature = ir.FunctionType(_F32, [_F32, _CHUNK])
-    reduce = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.fadd.v{_LANES}f32")
+    reduce = cgutils.get_or_insert_function(
+        builder.module, signature, f"llvm.vector.reduce.fadd.v{_LANES}f32"
+    )
     return builder.call(reduce, [_F32(-0.0), sums[0]], fastmath=("reassoc",))
 
 
@@ -197,7 +206,9 @@ def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
         else:
             rights = cgutils.unpack_tuple(builder, right)
         apply = getattr(builder, instruction)
-        return cgutils.pack_array(builder, [apply(a, b, flags=("contract",)) for a, b in zip(left, rights, strict=True)])
+        return cgutils.pack_array(
+            builder, [apply(a, b, flags=("contract",)) for a, b in zip(left, rights, strict=True)]
+        )
 
 
 _define_operator(operator.add, "fadd")
