@@ -146,7 +146,7 @@ def test_text_presets(preset, base):
     assert mrope.load(preset) == mrope.Scheme(Spec.plain(128, base=base))
 
 
-@pytest.mark.parametrize("model_type", ["bert", "qwen3_vl_moe", "Qwen3", None, ["llama"]])
+@pytest.mark.parametrize("model_type", ["bert", "hunyuan_vl", "Qwen3", None, ["llama"]])
 def test_an_unknown_family_lists_the_known_ones(model_type):
     with pytest.raises(ValueError, match=r"model_type must be one of llama, .*qwen3_vl.*; got"):
         mrope.load({"model_type": model_type})

@@ -8,7 +8,7 @@ import pytest
 
 import mrope
 from mrope import Rule, Scheme, Spec, YaRN
-from mrope.schemes.families import PRESETS
+from mrope.schemes.presets import PRESETS
 
 VERSION_1 = Path(__file__).with_name("version1.json")  # Never edit it: add a file for each new version.
 

@@ -1,11 +1,13 @@
-"""`Rule`: how a model family gives images and video their positions."""
+"""`Rule`: how a model family gives images, video and audio their positions."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
-from mrope.positions.limits import MAX_POSITION, MAX_SIDE, duration, integer
+from mrope.positions.limits import MAX_POSITION, MAX_SIDE, duration
+from mrope.spec.numbers import listed, whole
 
 VideoTime = Literal["frames", "seconds", "timestamps"]
+PatchOrder = Literal["blocks", "rows"]
 
 
 @dataclass(frozen=True)
@@ -21,18 +23,65 @@ class Rule:
     image_token_id: int
     video_token_id: int
     tokens_per_second: float | None = None
+    _: KW_ONLY
+    temporal_merge_size: int = 1
+    """How many frames of a video's grid become one frame of tokens."""
+    patch_order: PatchOrder = "blocks"
+    """The tower takes the patches of one token together ("blocks"), or row by row ("rows")."""
+    video_markers: tuple[int, int] | None = None
+    """The two token ids between which image tokens stand for video."""
+    audio_token_id: int | None = None
+    """Audio counts like text. Inside a video, it starts where the video starts."""
+    seconds_per_chunk: float | None = None
+    """A video and its audio take turns in chunks this long; with None, token by token."""
+    fractional: bool = False
+    """Frame times are not rounded, and positions are float32."""
 
     def __post_init__(self) -> None:
-        if self.video_time not in get_args(VideoTime):
-            raise ValueError(f"video_time must be one of {get_args(VideoTime)}; got {self.video_time!r}")
-        vars(self).update(
-            merge_size=integer("merge_size", self.merge_size, 1, MAX_SIDE),
-            image_token_id=integer("image_token_id", self.image_token_id, 0, MAX_POSITION),
-            video_token_id=integer("video_token_id", self.video_token_id, 0, MAX_POSITION),
-        )
-        if self.image_token_id == self.video_token_id:
-            raise ValueError(f"image_token_id and video_token_id must differ; both are {self.image_token_id}")
+        for name, known in (("video_time", VideoTime), ("patch_order", PatchOrder)):
+            if getattr(self, name) not in get_args(known):
+                raise ValueError(f"{name} must be one of {get_args(known)}; got {getattr(self, name)!r}")
+        for name in ("merge_size", "temporal_merge_size"):
+            vars(self)[name] = whole(name, getattr(self, name), 1, MAX_SIDE)
         if self.video_time == "seconds":
             vars(self).update(tokens_per_second=duration("tokens_per_second", self.tokens_per_second))
-        elif self.tokens_per_second is not None:
-            raise ValueError(f"tokens_per_second needs video_time='seconds'; got {self.video_time!r}")
+        for name in ("tokens_per_second", "audio_token_id"):
+            if self.video_time != "seconds" and getattr(self, name) is not None:
+                raise ValueError(f"{name} needs video_time='seconds'; got {self.video_time!r}")
+        self._read_tokens()
+        self._read_audio()
+
+    @property
+    def timing_key(self) -> str:
+        """The key under which the family's processor returns each video's seconds per frame."""
+        return "second_per_grid_ts" if self.audio_token_id is None else "video_second_per_grid"
+
+    @property
+    def steps_per_chunk(self) -> int | None:
+        if self.seconds_per_chunk is None or self.tokens_per_second is None:
+            return None
+        return int(self.tokens_per_second * self.seconds_per_chunk)
+
+    def _read_tokens(self) -> None:
+        names = ["image_token_id", "video_token_id"] + ["audio_token_id"] * (self.audio_token_id is not None)
+        tokens = {name: whole(name, getattr(self, name), 0, MAX_POSITION) for name in names}
+        if len(set(tokens.values())) < len(tokens):
+            raise ValueError(f"the token ids must differ; got {tokens}")
+        vars(self).update(tokens)
+        if self.video_markers is not None:
+            markers = listed("video_markers", self.video_markers, 2, 2)
+            vars(self).update(
+                video_markers=tuple(whole("each of video_markers", each, 0, MAX_POSITION) for each in markers)
+            )
+
+    def _read_audio(self) -> None:
+        if not isinstance(self.fractional, bool):
+            raise ValueError(f"fractional must be True or False; got {self.fractional!r}")
+        if self.audio_token_id is None and (self.fractional or self.seconds_per_chunk is not None):
+            raise ValueError("fractional and seconds_per_chunk need an audio_token_id; got None")
+        if self.seconds_per_chunk is not None:
+            vars(self).update(seconds_per_chunk=duration("seconds_per_chunk", self.seconds_per_chunk))
+            if not self.steps_per_chunk:
+                raise ValueError(
+                    f"seconds_per_chunk must last at least one time step; got {self.seconds_per_chunk:g}"
+                )

@@ -1,111 +1,126 @@
 """A transformers config, in any of its spellings, as a `Scheme`."""
 
-import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from mrope.positions.rule import Rule
-from mrope.schemes.families import FAMILIES, Family
+from mrope.schemes.families import DECODERS, FAMILIES, TEXT_FAMILIES, THINKERS, TOWERS, Decoder, Family, Tower
+from mrope.schemes.keys import Config, read_count, read_head_dim, read_rope, read_section
+from mrope.schemes.scalings import SCALINGS
 from mrope.schemes.scheme import Scheme
-from mrope.spec import Spec, YaRN
-from mrope.spec.numbers import finite, whole
+from mrope.spec import Spec
+from mrope.spec.numbers import listed
 
-Config = Mapping[str, Any]
-_LARGEST = 2**53
+Part = TypeVar("Part", Decoder, Tower)
 
 
 def read_config(config: Config) -> Scheme:
     name = config.get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise ValueError(f"model_type must be one of {', '.join(sorted(FAMILIES))}; got {name!r}")
-    family = FAMILIES[name]
-    if family.video_time is None:
-        return Scheme(_text_spec(family, config))
+    if isinstance(name, str):
+        if decoder := TEXT_FAMILIES.get(name) or DECODERS.get(name):
+            return Scheme(_text_spec(decoder, config))
+        if f"{name}_thinker" in THINKERS:
+            return _read_family(FAMILIES[name], read_section(config, "thinker_config"))
+        if family := FAMILIES.get(name) or THINKERS.get(name):
+            return _read_family(family, config)
+    raise ValueError(f"model_type must be one of {', '.join([*TEXT_FAMILIES, *FAMILIES])}; got {name!r}")
 
+
+def _read_family(family: Family, config: Config) -> Scheme:
+    decoder, tower = family.decoder, family.tower
+    if "text_config" in family.borrows:
+        decoder = _borrowed(config, "text_config", DECODERS, decoder)
+    if "vision_config" in family.borrows:
+        tower = _borrowed(config, "vision_config", TOWERS, tower)
     flat = family.may_be_flat and config.get("text_config") is None
-    text = _text_spec(family, config if flat else _section(config, "text_config"))
-    tower = {**family.vision, **_section(config, "vision_config")}
-    rule = Rule(
+    text = _text_spec(decoder, config if flat else read_section(config, "text_config"))
+    vision = {**tower.defaults, **read_section(config, "vision_config")}
+    rule = _rule(family, tower, config, vision)
+    return Scheme(text, _vision_spec(tower, vision) if tower.rotates else None, rule)
+
+
+def _borrowed(config: Config, key: str, known: Mapping[str, Part], default: Part) -> Part:
+    name = read_section(config, key).get("model_type")
+    if name is None:
+        return default
+    if not isinstance(name, str) or name not in known:
+        raise ValueError(f"the model_type of {key} must be one of {', '.join(known)}; got {name!r}")
+    return known[name]
+
+
+def _rule(family: Family, tower: Tower, config: Config, vision: Config) -> Rule:
+    # Only the keys that the class has count: Qwen3-Omni's checkpoints carry others that it never reads.
+    own = {key: vision[key] for key in tower.defaults}
+    for key, default in family.defaults.items():
+        own[key] = config.get(key, config.get(family.old_names.get(key, key), default))
+    markers = tuple(own[key] for key in ("video_start_token_id", "video_end_token_id") if key in own)
+    return Rule(
         family.video_time,
-        whole("spatial_merge_size", tower["spatial_merge_size"], 1, _LARGEST),
-        tokens_per_second=tower["tokens_per_second"] if family.video_time == "seconds" else None,
-        **{key: config.get(key, default) for key, default in family.tokens.items()},
+        read_count(own, "spatial_merge_size"),
+        own["image_token_id"],
+        own["video_token_id"],
+        own.get("position_id_per_seconds", own.get("tokens_per_second")),
+        temporal_merge_size=own.get("temporal_merge_size", 1),
+        patch_order=tower.patch_order,
+        video_markers=markers or None,
+        audio_token_id=own.get("audio_token_id"),
+        seconds_per_chunk=own.get("seconds_per_chunk"),
+        fractional=family.fractional,
     )
-    return Scheme(text, _vision_spec(family, tower), rule)
 
 
-def _text_spec(family: Family, section: Config) -> Spec:
-    text = {**family.text, **section}
-    rope = _rope_parameters(text)
+def _vision_spec(tower: Tower, vision: Config) -> Spec:
+    rope = read_rope(vision, ("axial", "default"))
+    heads_key = "num_attention_heads" if "num_attention_heads" in vision else "num_heads"
+    return Spec.axial(read_head_dim(vision, tower.width_key, heads_key), base=rope["rope_theta"])
+
+
+def _text_spec(decoder: Decoder, section: Config) -> Spec:
+    text = {**decoder.defaults, **section}
     # Qwen2-VL's first configs say "mrope" where later ones say "default".
-    _check_type(rope, ("default", "mrope", "yarn") if family.allocate else ("default", "yarn"))
-    scaling = _yarn(rope, text) if rope["rope_type"] == "yarn" else None
-    head_dim = _head_dim(text, "hidden_size", "num_attention_heads")
-    if family.allocate is None:
-        return Spec.plain(head_dim, base=rope["rope_theta"], scaling=scaling)
-    sections = rope.get("mrope_section", family.text["mrope_section"])
-    return family.allocate(head_dim, sections, base=rope["rope_theta"], scaling=scaling)
+    unscaled = ("default",) if decoder.allocation == "plain" else ("default", "mrope")
+    rope = read_rope(text, (*unscaled, *SCALINGS) if decoder.scalable else unscaled)
+    head_dim = read_head_dim(text, "hidden_size", "num_attention_heads")
+    rotary_dim = _rotary_dim(decoder, rope, head_dim)
+    table: dict[str, Any] = {"base": rope["rope_theta"], "pairing": decoder.pairing, "rotary_dim": rotary_dim}
+    if rope["rope_type"] in SCALINGS:
+        table["scaling"] = SCALINGS[rope["rope_type"]](rope, text)
+    if decoder.allocation == "plain":
+        return Spec.plain(head_dim, **table)
+
+    sections = rope.get("mrope_section", decoder.defaults["mrope_section"])
+    if decoder.allocation == "chunked":
+        return Spec.chunked(head_dim, sections, **table)
+    if decoder.allocation == "space_first":
+        return _space_first(head_dim, sections, table)
+    if "mrope_section" not in rope:
+        # The class fits its own sections to any width: t takes every pair that h and w leave.
+        pairs = rotary_dim // 2
+        height, width = min(sections[1], (pairs + 1) // 3), min(sections[2], pairs // 3)
+        sections = (pairs - height - width, height, width)
+    return Spec.interleaved(head_dim, sections, **table)
 
 
-def _vision_spec(family: Family, tower: Config) -> Spec:
-    rope = _rope_parameters(tower)
-    _check_type(rope, ("axial", "default"))
-    heads_key = "num_attention_heads" if "num_attention_heads" in tower else "num_heads"
-    return Spec.axial(_head_dim(tower, family.vision_width_key, heads_key), base=rope["rope_theta"])
+def _rotary_dim(decoder: Decoder, rope: Config, head_dim: int) -> int:
+    share, kind = rope["partial_rotary_factor"], rope["rope_type"]
+    if kind == "proportional":  # It spans the head, and leaves the pairs past its share unrotated.
+        return head_dim
+    if decoder.partial:
+        if not 0 < share <= 1:
+            raise ValueError(f"partial_rotary_factor must be above 0 and at most 1; got {share:g}")
+        return int(head_dim * share)
+    # Unscaled, the other families ignore this key; scaled, they cannot run with it.
+    if share != 1 and kind in SCALINGS:
+        raise ValueError(f"partial_rotary_factor must be 1 under {kind} in this family; got {share:g}")
+    return head_dim
 
 
-def _rope_parameters(config: Config) -> dict[str, Any]:
-    """The old and new spellings as one mapping, with transformers' precedence."""
-    given = _section(config, "rope_scaling") or _section(config, "rope_parameters")
-    if config.get("per_layer_config") or any(isinstance(value, Mapping) for value in given.values()):
-        raise ValueError("all layers must share one rotation; got settings by layer or by layer type")
-    rope = {"rope_type": given.get("type", "default"), "rope_theta": config["rope_theta"], **given}
-    finite("rope_theta", rope["rope_theta"], above=1)
-    return rope
-
-
-def _check_type(rope: Config, known: tuple[str, ...]) -> None:
-    if rope["rope_type"] not in known:
-        raise ValueError(f"rope_type must be one of {', '.join(known)}; got {rope['rope_type']!r}")
-
-
-def _head_dim(config: Config, width_key: str, heads_key: str) -> int:
-    if config.get("head_dim") is not None:
-        return whole("head_dim", config["head_dim"], 1, _LARGEST)
-    return whole(width_key, config[width_key], 1, _LARGEST) // whole(
-        heads_key, config[heads_key], 1, _LARGEST
-    )
-
-
-def _yarn(rope: Config, text: Config) -> YaRN:
-    # These families turn the whole head. Unscaled, they ignore this key; under YaRN they cannot run with it.
-    partial = rope.get("partial_rotary_factor", text.get("partial_rotary_factor"))
-    if partial not in (None, 1):
-        raise ValueError(f"partial_rotary_factor must be 1 under YaRN in this family; got {partial!r}")
-
-    key = "original_max_position_embeddings"
-    longest = text["max_position_embeddings"]
-    original = whole(key, text.get(key, rope.get(key, longest)), 1, _LARGEST)
-    if "factor" not in rope:
-        raise ValueError(f"YaRN needs a factor; got the keys {list(rope)}")
-    factor = rope["factor"]
-    if factor is None:
-        factor = whole("max_position_embeddings", longest, 1, _LARGEST) / original
-    factor = finite("factor", factor, above=0)
-
-    amplitude = rope.get("attention_factor")
-    if amplitude is None and rope.get("mscale") and rope.get("mscale_all_dim"):
-        over, under = (
-            1 + 0.1 * finite(name, rope[name], above=0) * math.log(max(factor, 1))
-            for name in ("mscale", "mscale_all_dim")
-        )
-        amplitude = over / under
-    betas = {name: rope[name] for name in ("beta_fast", "beta_slow") if rope.get(name)}
-    return YaRN(factor, original, truncate=rope.get("truncate", True), amplitude=amplitude, **betas)
-
-
-def _section(config: Config, key: str) -> Config:
-    section = config.get(key)
-    if section is not None and not isinstance(section, Mapping):
-        raise ValueError(f"{key} must be a mapping; got {type(section).__name__}")
-    return section or {}
+def _space_first(head_dim: int, sections: object, table: Config) -> Spec:
+    """h and w in turn, then t. These sections are spelled (h, w, t)."""
+    counts: list[Any] = listed("mrope_section", sections, 3, 3)
+    height, width, time = counts
+    blocks = Spec.chunked(head_dim, (time, height, width), order="hwt", **table)
+    if height != width:
+        raise ValueError(f"mrope_section must give h and w, its first two, equally many pairs; got {counts}")
+    return replace(blocks, axes=(1, 2) * height + (0,) * time)

@@ -1,81 +1,171 @@
-"""One row of data for each model family, and the presets."""
+"""One row of data for each model family."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from mrope.positions.rule import VideoTime
-from mrope.spec import Spec
+from mrope.positions.rule import PatchOrder, VideoTime
+from mrope.spec import Pairing
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """What a language model's class fixes, and what it assumes for keys that a config lacks."""
+
+    defaults: Settings
+    allocation: Literal["plain", "chunked", "interleaved", "space_first"] = "plain"
+    pairing: Pairing = "half"
+    partial: bool = False  # It can turn a part of each head, and reads partial_rotary_factor.
+    scalable: bool = True
+
+    def assuming(self, **defaults: object) -> "Decoder":
+        return replace(self, defaults={**self.defaults, **defaults})
+
+
+@dataclass(frozen=True)
+class Tower:
+    """The same for a vision tower."""
+
+    defaults: Settings
+    width_key: str = "hidden_size"
+    patch_order: PatchOrder = "blocks"
+    rotates: bool = True
 
 
 @dataclass(frozen=True)
 class Family:
-    """What a `model_type` fixes, and what its transformers class assumes for keys that a config lacks."""
+    """A model that takes images. `defaults` holds the keys beside text_config and vision_config."""
 
-    text: Mapping[str, Any]
-    allocate: Callable[..., Spec] | None = None  # Takes the sections; None for 1D RoPE.
-    video_time: VideoTime | None = None  # None for a model of text alone.
-    vision: Mapping[str, Any] = field(default_factory=dict)
-    vision_width_key: str = "hidden_size"
-    tokens: Mapping[str, int] = field(default_factory=dict)
+    decoder: Decoder
+    tower: Tower
+    video_time: VideoTime
+    defaults: Settings
+    fractional: bool = False
     may_be_flat: bool = False  # Without a text_config, its keys are read from the top level.
+    borrows: tuple[str, ...] = ()  # The sections whose own model_type picks their class.
+    old_names: Mapping[str, str] = field(default_factory=dict)
 
 
-_LLAMA = {"hidden_size": 4096, "num_attention_heads": 32, "max_position_embeddings": 2048, "rope_theta": 1e4}
-_QWEN2 = _LLAMA | {"max_position_embeddings": 32_768}
-_QWEN3 = _QWEN2 | {"head_dim": 128}
-_QWEN2_VL = _QWEN2 | {
-    "hidden_size": 8192,
-    "num_attention_heads": 64,
-    "rope_theta": 1e6,
-    "mrope_section": (16, 24, 24),
-}
-_QWEN3_VL = _QWEN3 | {"max_position_embeddings": 128_000, "rope_theta": 5e5, "mrope_section": (24, 20, 20)}
-_TOWER = {"num_heads": 16, "spatial_merge_size": 2, "rope_theta": 1e4}
-_QWEN_TOKENS = {"image_token_id": 151_655, "video_token_id": 151_656}
+def _sizes(hidden_size: int, heads: int, length: int, base: float, **more: object) -> Settings:
+    sizes = {"hidden_size": hidden_size, "num_attention_heads": heads, "max_position_embeddings": length}
+    return {**sizes, "rope_theta": base, **more}
+
+
+def _tower(width: int, heads: int = 16, width_key: str = "hidden_size", **more: object) -> Tower:
+    return Tower({width_key: width, "num_heads": heads, "spatial_merge_size": 2, **more}, width_key)
+
+
+def _tokens(image: int, video: int, **more: int) -> Settings:
+    return {"image_token_id": image, "video_token_id": video, **more}
+
+
+def _glm_tokens(image: int, video_start: int) -> Settings:
+    return _tokens(image, image + 1, video_start_token_id=video_start, video_end_token_id=video_start + 1)
+
+
+_QWEN2_VL = Decoder(_sizes(8192, 64, 32_768, 1e6, mrope_section=(16, 24, 24)), "chunked")
+_QWEN3_VL = Decoder(_sizes(4096, 32, 128_000, 5e5, head_dim=128, mrope_section=(24, 20, 20)), "interleaved")
+_QWEN4 = Decoder(
+    _sizes(2048, 16, 32_768, 1e4, head_dim=256, mrope_section=(11, 11, 10)), "interleaved", partial=True
+)
+_QWEN3_5 = _QWEN4.assuming(partial_rotary_factor=0.25)
+_GLM = Decoder(_sizes(4096, 32, 32_768, 1e4, mrope_section=(8, 12, 12)), "chunked", "adjacent", partial=True)
+_QWEN_TOKENS = _tokens(151_655, 151_656)
+_QWEN3_5_TOKENS = _tokens(248_056, 248_057)
+_OMNI = {**_QWEN_TOKENS, "audio_token_id": 151_646, "position_id_per_seconds": 25}
+
+
+def _like_qwen3_vl(decoder: Decoder, tokens: Settings = _QWEN3_5_TOKENS) -> Family:
+    return Family(decoder, _tower(1152), "timestamps", tokens)
+
 
 FAMILIES = {
-    "llama": Family(_LLAMA),
-    "qwen2": Family(_QWEN2),
-    "qwen3": Family(_QWEN3),
     "qwen2_vl": Family(
-        _QWEN2_VL,
-        Spec.chunked,
-        "frames",
-        vision=_TOWER | {"embed_dim": 1280},
-        vision_width_key="embed_dim",
-        tokens=_QWEN_TOKENS,
-        may_be_flat=True,
+        _QWEN2_VL, _tower(1280, width_key="embed_dim"), "frames", _QWEN_TOKENS, may_be_flat=True
     ),
     "qwen2_5_vl": Family(
-        _QWEN2_VL,
-        Spec.chunked,
+        _QWEN2_VL, _tower(3584, tokens_per_second=4), "seconds", _QWEN_TOKENS, may_be_flat=True
+    ),
+    "qwen3_vl": _like_qwen3_vl(_QWEN3_VL, _QWEN_TOKENS),
+    "qwen3_vl_moe": _like_qwen3_vl(
+        _QWEN3_VL.assuming(hidden_size=2048, num_attention_heads=16, head_dim=None), _QWEN_TOKENS
+    ),
+    "qwen3_5": _like_qwen3_vl(_QWEN3_5.assuming(hidden_size=4096)),
+    "qwen3_5_moe": _like_qwen3_vl(_QWEN3_5),
+    "qwen4": _like_qwen3_vl(_QWEN4),
+    "qwen4_moe": _like_qwen3_vl(_QWEN4),
+    "qwen4_exp": _like_qwen3_vl(_QWEN4),
+    "qwen2_5_omni": Family(
+        _QWEN2_VL.assuming(hidden_size=3584, num_attention_heads=28),
+        _tower(3584),
         "seconds",
-        vision=_TOWER | {"hidden_size": 3584, "tokens_per_second": 4},
-        tokens=_QWEN_TOKENS,
+        {**_OMNI, "seconds_per_chunk": 2},
+        old_names={f"{kind}_token_id": f"{kind}_token_index" for kind in ("image", "video", "audio")},
+    ),
+    "qwen3_omni_moe": Family(
+        Decoder(_sizes(2048, 28, 32_768, 1e6, mrope_section=(24, 20, 20)), "interleaved"),
+        _tower(1152),
+        "seconds",
+        _OMNI,
+        fractional=True,
+    ),
+    "glm4v": Family(_GLM, _tower(1536, 12), "timestamps", _glm_tokens(151_343, 151_341)),
+    "glm4v_moe": Family(
+        replace(_GLM, pairing="half").assuming(
+            num_attention_heads=96, max_position_embeddings=65_536, partial_rotary_factor=0.5
+        ),
+        _tower(1536, 12),
+        "timestamps",
+        _glm_tokens(151_363, 151_341),
+    ),
+    "glm46v": Family(
+        _GLM,
+        _tower(1536, 12),
+        "timestamps",
+        _glm_tokens(151_343, 151_361),
+        borrows=("text_config", "vision_config"),
+    ),
+    "glm_ocr": Family(
+        _GLM.assuming(hidden_size=1024, num_attention_heads=16, max_position_embeddings=131_072),
+        _tower(1024),
+        "timestamps",
+        _glm_tokens(59_280, 59_258),
+    ),
+    "ernie4_5_vl_moe": Family(
+        Decoder(
+            _sizes(2560, 20, 131_072, 5e5, mrope_section=(22, 22, 20)),
+            "space_first",
+            "adjacent",
+            scalable=False,
+        ),
+        _tower(1280, temporal_merge_size=2),
+        "frames",
+        _tokens(100_295, 103_367),
+    ),
+    "paddleocr_vl": Family(
+        Decoder(_sizes(1024, 16, 131_072, 5e5, head_dim=128, mrope_section=(16, 24, 24)), "chunked"),
+        replace(_tower(1152), patch_order="rows"),
+        "frames",
+        _tokens(100_295, 100_296),
         may_be_flat=True,
     ),
-    "qwen3_vl": Family(
-        _QWEN3_VL, Spec.interleaved, "timestamps", vision=_TOWER | {"hidden_size": 1152}, tokens=_QWEN_TOKENS
+    "cosmos3_edge": Family(
+        replace(_QWEN3_VL, scalable=False).assuming(**_sizes(2048, 16, 131_072, 1e8)),
+        replace(_tower(1152), rotates=False),
+        "timestamps",
+        _tokens(19, 18),
     ),
+    "cosmos3_omni": replace(_like_qwen3_vl(_QWEN3_VL, _QWEN_TOKENS), borrows=("text_config",)),
 }
-# A text_config on its own gives the text rotation, and nothing about images.
-FAMILIES |= {f"{name}_text": Family(row.text, row.allocate) for name, row in FAMILIES.items() if row.vision}
+TEXT_FAMILIES = {
+    "llama": Decoder(_sizes(4096, 32, 2048, 1e4)),
+    "qwen2": Decoder(_sizes(4096, 32, 32_768, 1e4)),
+    "qwen3": Decoder(_sizes(4096, 32, 32_768, 1e4, head_dim=128)),
+}
 
-# Published checkpoints, as far as they differ from the class defaults.
-PRESETS: dict[str, dict[str, Any]] = {
-    "llama-2": {"model_type": "llama"},
-    "qwen2": {"model_type": "qwen2", "rope_theta": 1e6},
-    "qwen3": {"model_type": "qwen3", "rope_theta": 1e6},
-    "qwen2-vl": {"model_type": "qwen2_vl"},
-    "qwen2.5-vl": {
-        "model_type": "qwen2_5_vl",
-        "vision_config": {"hidden_size": 1280, "tokens_per_second": 2},
-    },
-    "qwen3-vl": {"model_type": "qwen3_vl", "text_config": {"rope_theta": 5e6}},
-    "qwen3-vl-2b": {
-        "model_type": "qwen3_vl",
-        "text_config": {"rope_theta": 5e6},
-        "vision_config": {"hidden_size": 1024},
-    },
-}
+# The model_types of the configs inside a family's config.
+DECODERS = {f"{name}_text": row.decoder for name, row in FAMILIES.items() if not row.borrows}
+TOWERS = {f"{name}_vision": row.tower for name, row in FAMILIES.items() if not row.borrows}
+THINKERS = {f"{name}_thinker": row for name, row in FAMILIES.items() if "audio_token_id" in row.defaults}

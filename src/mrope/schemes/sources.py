@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from mrope.schemes.configs import read_config
-from mrope.schemes.families import PRESETS
+from mrope.schemes.presets import PRESETS
 from mrope.schemes.scheme import FORMAT, Scheme, read_saved
 
 MAX_FILE_BYTES = 2**24

@@ -1,0 +1,44 @@
+"""Single settings of a config, checked as they are read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mrope.spec.numbers import finite, whole
+
+Config = Mapping[str, Any]
+
+
+def read_count(config: Config, key: str) -> int:
+    return whole(key, config[key], 1, 2**53)
+
+
+def read_section(config: Config, key: str) -> Config:
+    section = config.get(key)
+    if section is not None and not isinstance(section, Mapping):
+        raise ValueError(f"{key} must be a mapping; got {type(section).__name__}")
+    return section or {}
+
+
+def read_head_dim(config: Config, width_key: str, heads_key: str) -> int:
+    if config.get("head_dim") is not None:
+        return read_count(config, "head_dim")
+    return read_count(config, width_key) // read_count(config, heads_key)
+
+
+def read_rope(config: Config, known_types: tuple[str, ...]) -> dict[str, Any]:
+    """The old and new spellings of the rotary settings as one mapping, with transformers' precedence."""
+    given = read_section(config, "rope_scaling") or read_section(config, "rope_parameters")
+    if config.get("per_layer_config") or any(isinstance(value, Mapping) for value in given.values()):
+        raise ValueError("all layers must share one rotation; got settings by layer or by layer type")
+    rope = {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": config.get("rope_theta", 1e4),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        **given,
+    }
+    finite("rope_theta", rope["rope_theta"], above=1)
+    if rope["rope_type"] not in known_types:
+        raise ValueError(f"rope_type must be one of {', '.join(known_types)}; got {rope['rope_type']!r}")
+    share = rope["partial_rotary_factor"]
+    rope["partial_rotary_factor"] = 1.0 if share is None else finite("partial_rotary_factor", share)
+    return rope

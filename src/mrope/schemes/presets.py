@@ -1,0 +1,29 @@
+"""Published checkpoints, as far as their configs differ from the class defaults."""
+
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "llama-2": {"model_type": "llama"},
+    "qwen2": {"model_type": "qwen2", "rope_theta": 1e6},
+    "qwen3": {"model_type": "qwen3", "rope_theta": 1e6},
+    "qwen2-vl": {"model_type": "qwen2_vl"},
+    "qwen2.5-vl": {
+        "model_type": "qwen2_5_vl",
+        "vision_config": {"hidden_size": 1280, "tokens_per_second": 2},
+    },
+    "qwen3-vl": {"model_type": "qwen3_vl", "text_config": {"rope_theta": 5e6}},
+    "qwen3-vl-2b": {
+        "model_type": "qwen3_vl",
+        "text_config": {"rope_theta": 5e6},
+        "vision_config": {"hidden_size": 1024},
+    },
+    "qwen3.5": {"model_type": "qwen3_5", "text_config": {"rope_theta": 1e7}},
+    "qwen2.5-omni": {"model_type": "qwen2_5_omni_thinker", "vision_config": {"hidden_size": 1280}},
+    "qwen3-omni": {
+        "model_type": "qwen3_omni_moe_thinker",
+        "text_config": {"head_dim": 128},
+        "audio_token_id": 151_675,
+        "position_id_per_seconds": 13,
+    },
+    "glm-4.1v": {"model_type": "glm4v", "text_config": {"partial_rotary_factor": 0.5}},
+}
