@@ -25,7 +25,7 @@ def train_step(model, batches):
 
 
 def compare_with_one_process(mesh):
-    """For each weight: how far the sharded step moved it, and how far from the stock model's step it ended."""
+    """For each weight: how far the sharded step moved it, and how far it ended from the stock model's."""
     stock, sharded = (tiny.model("qwen3_vl").to(mesh.device_type).train() for _ in range(2))
     start = {name: weight.detach().clone() for name, weight in stock.named_parameters()}
     batches = [

@@ -31,6 +31,7 @@ CASES = {
         torch.bfloat16,
         False,
     ),
+    "by-head": (Spec.by_head(128, "tthhhwww"), (32, 8), torch.bfloat16, True),
     "plain-64": (Spec.plain(64), (9, 3), torch.float32, False),
     "vision-80": (Spec.axial(80), (16, 16), torch.bfloat16, False),
     "vision-72": (Spec.axial(72), (16, 16), torch.bfloat16, False),

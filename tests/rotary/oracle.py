@@ -1,5 +1,7 @@
 """The rotation as a product of complex numbers in float64. It shares no code with the package."""
 
+from dataclasses import replace
+
 import torch
 
 from mrope import QKNorm, Spec
@@ -14,6 +16,13 @@ ARITHMETIC_ERROR = 1e-6
 def exact(spec, x, ids, weight=None, eps=1e-6, offset=0.0):
     """`x` is [..., heads, dim] and `ids` is [3, ...]."""
     x, ids = x.cpu().double(), ids.cpu().double()
+    if spec.stretch:
+        spec = spec.at_length(ids.max().item() + 1)
+    if spec.head_axes:
+        rows = [0 * ids[0] if name == "-" else ids["thw".index(name)] for name in spec.head_axes]
+        groups = zip(x.chunk(len(rows), -2), rows, strict=True)
+        plain = replace(spec, head_axes="")
+        return torch.cat([exact(plain, each, row[None], weight, eps, offset) for each, row in groups], -2)
     if weight is not None:
         x = x / (x.pow(2).mean(-1, keepdim=True) + eps).sqrt() * (weight.cpu().double() + offset)
     pairs = torch.arange(len(spec.axes))

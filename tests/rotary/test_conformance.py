@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mrope import QKNorm, Rope, Spec, YaRN
+from mrope.spec import Dynamic, LongRoPE
 from tests.rotary.oracle import (
     DTYPES,
     QWEN3_VL,
@@ -32,6 +33,9 @@ OTHER = {
     "slow-time-yarn": Spec.chunked(128, (16, 24, 24), order="hwt", scaling=YaRN(4, 512)),
     "odd-pairs-and-rest": Spec.cyclic(22, rotary_dim=18),
     "shared-adjacent": Spec.shared(42, pairing="adjacent"),
+    "unrotated-pairs": Spec.pattern(16, "hwhw-t--"),
+    "dynamic": Spec.interleaved(16, (4, 2, 2), scaling=Dynamic(4, 700)),
+    "longrope": Spec.interleaved(16, (4, 2, 2), scaling=LongRoPE(range(1, 9), range(3, 19, 2), 700, 1.25)),
     "one-pair": Spec.plain(2),
     "wide": Spec.plain(600, rotary_dim=520),
 }
@@ -53,6 +57,34 @@ def test_other_widths_and_allocations(device, name, normed):
     spec = OTHER[name]
     norm = make_norm(spec, device, eps=0.5, offset=1.0) if normed else None
     check_both_passes(Rope(spec), spec, *make(spec, device, heads=(3, 1)), norm)
+
+
+@with_and_without_norm
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize(("head_axes", "group"), [("tthhhwww", 4), ("w-tth", 3), ("hw", 1), ("h", 2)])
+def test_whole_heads_for_each_axis(device, head_axes, group, heads_first, normed):
+    spec = Spec.by_head(16, head_axes)
+
+    def rotate(q, k, ids, norm):
+        if not heads_first:
+            return Rope(spec)(q, k, ids, norm)
+        given = [x.transpose(1, 2).contiguous() for x in (q, k)]
+        return [x.transpose(1, 2) for x in Rope(spec)(*given, ids, norm, heads_first=True)]
+
+    q, k, ids = make(spec, device, heads=(group * len(head_axes), len(head_axes)))
+    check_both_passes(rotate, spec, q, k, ids, make_norm(spec, device) if normed else None)
+    assert_rounded_once([Rope(spec).shift(k, ids)], [exact(spec, k, ids)])
+
+
+@pytest.mark.parametrize("name", ["dynamic", "longrope"])
+def test_a_long_call_leaves_no_trace_in_a_short_one(device, name):
+    spec = OTHER[name]
+    rope, (q, k, ids) = Rope(spec), make(spec, device)
+    for last in (699, 700, 100_000, 800, 699):
+        reaching = ids.clamp(max=last)
+        reaching[1, 0, 0] = last
+        assert_rounded_once(rope(q, k, reaching), exact_pair(spec.at_length(last + 1), q, k, reaching))
+    assert rope(q[:, :0], k[:, :0], ids[..., :0])[0].shape == (2, 0, 4, 16)
 
 
 def test_float32_weights_beside_bfloat16_activations(device):

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mrope import QKNorm, Rope, Spec
 from mrope.rotary import eager, kernels
+from mrope.spec import Dynamic
 from tests.rotary.oracle import QWEN3_VL, SMALL, assert_rounded_once, exact_pair, make, make_norm
 
 rope = Rope(SMALL)
@@ -147,41 +148,41 @@ def freed(x):
 Q, K, IDS = make(SMALL)
 NORM = make_norm(SMALL)
 BAD_CALLS = {
-    "q must be a torch.Tensor; got ndarray": dict(q=Q.numpy()),
-    "k must be a torch.Tensor; got NoneType": dict(k=None),
-    "q must be a dense tensor; got torch.sparse_coo": dict(q=Q.to_sparse()),
-    "k must be a dense tensor; got a nested": dict(k=torch.nested.as_nested_tensor(K, layout=torch.jagged)),
-    "q must be float32, bfloat16.*int64": dict(q=Q.long()),
-    "k must have q's dtype": dict(k=K.half()),
-    "k must be on q's device": dict(k=K.to("meta")),
-    "table must be on q's device": dict(table=IDS.to("meta")),
-    r"q must be \[batch=2, seq=5, heads, dim=16\].*got \(2, 5, 4, 8\)": dict(q=Q[..., :8]),
-    r"q must be \[batch=2, heads, seq=5, dim=16\]": dict(heads_first=True),
-    r"k must be .*got \(2, 4, 2, 16\)": dict(k=K[:, :4]),
-    r"q must be .*got \(1, 5, 4, 16\)": dict(q=Q[:1]),
-    r"q must be \[batch, seq=1,": dict(table=IDS[:, :1, :1]),
-    "k must have q's batch": dict(k=K[:1], table=IDS[:, :1]),
-    r"q must be .* or \[tokens=5, heads \* 16\]": dict(q=torch.ones(5, 40), k=K[0], table=IDS[:, 0]),
-    r"q must be \[tokens=1,": dict(q=Q[0], k=K[0], table=IDS[:, 0, :1]),
-    r"3 rows \(t, h, w\); got shape \(4, 2, 5\)": dict(table=torch.cat((IDS[:1], IDS))),
-    r"3 rows \(t, h, w\); got shape \(1, 2, 5\)": dict(table=IDS[:1]),
-    "must hold integers, float32 or float64": dict(table=IDS.bfloat16()),
-    "must not require grad": dict(table=IDS.float().requires_grad_()),
-    "must be a torch.Tensor; got tuple": dict(table=(Q, K)),
-    "made for another spec": dict(table=Rope(Spec.chunked(16, (4, 2, 2))).table(IDS)),
-    "at most 1073741824 tokens": dict(table=IDS[:, :, :1].expand(3, 2, 2**33)),
-    "at most 65536 heads": dict(q=Q[:, :, :1].expand(2, 5, 2**33, 16)),
-    "norm must be a QKNorm": dict(norm=True),
-    r"k_weight must have shape \(16,\)": dict(norm=NORM._replace(k_weight=torch.ones(8))),
-    "k_weight must have q_weight's dtype": dict(norm=NORM._replace(k_weight=torch.ones(16).half())),
-    "eps must be a finite number, 0 or more": dict(norm=NORM._replace(eps=-1)),
-    "offset must be a finite number": dict(norm=NORM._replace(offset=math.nan)),
-    "q reaches past the end of its storage": dict(q=freed(Q)),
-    "q_weight reaches past the end": dict(norm=NORM._replace(q_weight=freed(NORM.q_weight))),
-    "ids reaches past the end": dict(table=freed(IDS)),
-    "q and k not to overlap": dict(k=Q[:, :, 1:3], inplace=True),
-    "q and norm.q_weight not to overlap": dict(norm=NORM._replace(q_weight=Q[1, 2, 3]), inplace=True),
-    "each element of k at its own address": dict(k=K[:, :, :1].expand(2, 5, 2, 16), inplace=True),
+    "q must be a torch.Tensor; got ndarray": {"q": Q.numpy()},
+    "k must be a torch.Tensor; got NoneType": {"k": None},
+    "q must be a dense tensor; got torch.sparse_coo": {"q": Q.to_sparse()},
+    "k must be a dense tensor; got a nested": {"k": torch.nested.as_nested_tensor(K, layout=torch.jagged)},
+    "q must be float32, bfloat16.*int64": {"q": Q.long()},
+    "k must have q's dtype": {"k": K.half()},
+    "k must be on q's device": {"k": K.to("meta")},
+    "table must be on q's device": {"table": IDS.to("meta")},
+    r"q must be \[batch=2, seq=5, heads, dim=16\].*got \(2, 5, 4, 8\)": {"q": Q[..., :8]},
+    r"q must be \[batch=2, heads, seq=5, dim=16\]": {"heads_first": True},
+    r"k must be .*got \(2, 4, 2, 16\)": {"k": K[:, :4]},
+    r"q must be .*got \(1, 5, 4, 16\)": {"q": Q[:1]},
+    r"q must be \[batch, seq=1,": {"table": IDS[:, :1, :1]},
+    "k must have q's batch": {"k": K[:1], "table": IDS[:, :1]},
+    r"q must be .* or \[tokens=5, heads \* 16\]": {"q": torch.ones(5, 40), "k": K[0], "table": IDS[:, 0]},
+    r"q must be \[tokens=1,": {"q": Q[0], "k": K[0], "table": IDS[:, 0, :1]},
+    r"3 rows \(t, h, w\); got shape \(4, 2, 5\)": {"table": torch.cat((IDS[:1], IDS))},
+    r"3 rows \(t, h, w\); got shape \(1, 2, 5\)": {"table": IDS[:1]},
+    "must hold integers, float32 or float64": {"table": IDS.bfloat16()},
+    "must not require grad": {"table": IDS.float().requires_grad_()},
+    "must be a torch.Tensor; got tuple": {"table": (Q, K)},
+    "made for another spec": {"table": Rope(Spec.chunked(16, (4, 2, 2))).table(IDS)},
+    "at most 1073741824 tokens": {"table": IDS[:, :, :1].expand(3, 2, 2**33)},
+    "at most 65536 heads": {"q": Q[:, :, :1].expand(2, 5, 2**33, 16)},
+    "norm must be a QKNorm": {"norm": True},
+    r"k_weight must have shape \(16,\)": {"norm": NORM._replace(k_weight=torch.ones(8))},
+    "k_weight must have q_weight's dtype": {"norm": NORM._replace(k_weight=torch.ones(16).half())},
+    "eps must be a finite number, 0 or more": {"norm": NORM._replace(eps=-1)},
+    "offset must be a finite number": {"norm": NORM._replace(offset=math.nan)},
+    "q reaches past the end of its storage": {"q": freed(Q)},
+    "q_weight reaches past the end": {"norm": NORM._replace(q_weight=freed(NORM.q_weight))},
+    "ids reaches past the end": {"table": freed(IDS)},
+    "q and k not to overlap": {"k": Q[:, :, 1:3], "inplace": True},
+    "q and norm.q_weight not to overlap": {"norm": NORM._replace(q_weight=Q[1, 2, 3]), "inplace": True},
+    "each element of k at its own address": {"k": K[:, :, :1].expand(2, 5, 2, 16), "inplace": True},
 }
 
 
@@ -205,3 +206,18 @@ def test_plans_do_not_pile_up(monkeypatch):
     for length in range(20, 30):
         rope(*make(SMALL, tokens=(1, length)))
     assert len(eager._plans) <= 4
+
+
+@pytest.mark.parametrize(
+    ("heads", "message"), [((4, 4), "k must have 2 heads"), ((3, 2), "q must have a multiple of 2 heads")]
+)
+def test_whole_heads_must_match_the_spec(heads, message):
+    spec = Spec.by_head(16, "hw")
+    with pytest.raises(ValueError, match=message):
+        Rope(spec)(*make(spec, heads=heads))
+
+
+def test_shift_refuses_frequencies_that_depend_on_length():
+    _, k, ids = make(SMALL)
+    with pytest.raises(ValueError, match="at_length"):
+        Rope(Spec.plain(16, scaling=Dynamic(2, 100))).shift(k, ids)

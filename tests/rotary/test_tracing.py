@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from mrope import QKNorm, Rope, Spec, YaRN
 from mrope.rotary import operators
 from mrope.rotary.kernels.contract import Rotation
+from mrope.spec import Dynamic
 from tests.rotary.oracle import SMALL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
 
 rope = Rope(SMALL)
@@ -51,6 +52,14 @@ def test_one_graph_serves_every_length(real_device, normed):
             check_both_passes(compiled, SMALL, *make(SMALL, real_device, tokens=(3, length)), norm)
 
 
+def test_whole_heads_and_a_stretch_compile_and_export(real_device):
+    spec = Spec.by_head(16, "hw", scaling=Dynamic(2, 100))
+    compiled = torch.compile(Rope(spec), fullgraph=True, dynamic=True)
+    check_both_passes(compiled, spec, *make(spec, real_device), make_norm(spec, real_device))
+    layer = Layer(spec)
+    layer.check(export(layer).module(), 9)
+
+
 @pytest.mark.parametrize("length", [1, 200])
 def test_compiled_in_place_and_shift(real_device, length):
     def step(qk, table, offset):
@@ -76,7 +85,7 @@ def test_opcheck(real_device, count, channels_apart):
         x.requires_grad_(count < 7)
     inputs = [q, k, rope.table(ids).values, *weights, torch.randn_like(q), torch.randn_like(k)][:count]
     report = torch.library.opcheck(
-        torch.ops.mrope.rotate.default, (inputs, *Rotation(16, False, False, eps=1e-6))
+        torch.ops.mrope.rotate.default, (inputs, *Rotation(16, False, "", False, eps=1e-6))
     )
     assert set(report.values()) == {"SUCCESS"}
 

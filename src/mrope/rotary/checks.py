@@ -84,6 +84,10 @@ def check_heads(name: str, x: Tensor, table: Tensor, how: Rotation) -> tuple[int
         )
     if heads > MAX_HEADS:
         raise ValueError(f"{name} may have at most {MAX_HEADS} heads; got {heads}")
+    kv_heads = len(how.head_axes)
+    if kv_heads and (heads != kv_heads if name == "k" else heads % kv_heads):
+        count = f"{kv_heads}" if name == "k" else f"a multiple of {kv_heads}"
+        raise ValueError(f"{name} must have {count} heads for head_axes={how.head_axes!r}; got {heads}")
     _check_tokens(name, tokens)
     return tokens
 
@@ -96,10 +100,12 @@ def _check_tokens(name: str, tokens: tuple[int, ...]) -> None:
 
 
 def _check_table(table: Tensor, how: Rotation) -> None:
+    runs = len(how.runs()) - 1
     if (
         table.dim() not in (3, 4)
         or table.shape[-2] != 2
-        or not 0 < 2 * table.shape[-1] <= how.head_dim
+        or not 0 < 2 * table.shape[-1] <= how.head_dim * runs
+        or table.shape[-1] % runs
         or table.dtype not in (torch.float32, torch.float64)
         or table.requires_grad
     ):

@@ -18,7 +18,7 @@ def tabulate(ids: Tensor, angles: str, double: bool) -> Tensor:
     if _is_sharded(ids):
         from mrope.rotary import sharded
 
-        return sharded.tabulate(ids, lambda local: tabulate(local, angles, double))
+        return sharded.tabulate(ids, angles, lambda local: tabulate(local, angles, double))
     if double:
         return reference.tabulate(ids, angles, torch.float64)
     if not _is_observed() and type(ids) in eager.PLAIN_TYPES:
@@ -134,4 +134,4 @@ class _Rotate(torch.autograd.Function):
 
 
 # Function.apply spends microseconds on torch.func, which `rotate` has already ruled out.
-_apply = super(torch.autograd.Function, _Rotate).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Rotate).apply

@@ -1,6 +1,6 @@
 """Running the kernels. A call is checked and planned once per signature, so that repeats only launch."""
 
-from functools import lru_cache
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +52,7 @@ class Plan:
             batch=batch,
             seq=seq,
             heads=(shapes[0][0][2], shapes[1][0][2]),
-            pairs=table.shape[-1],
+            pairs=table.shape[-1] // (len(how.runs()) - 1),
             table_rows=seq if table.dim() == 4 and table.shape[0] > 1 else 0,
             strides=tuple(strides for _, strides in shapes),
         )
@@ -103,16 +103,21 @@ def tabulate(ids: Tensor, angles: str) -> Tensor:
     if backend is None or ids.numel() == 0:
         return reference.tabulate(ids, angles)
     check_backed(("ids",), (ids,), (span(ids),))
-    rates, amplitude = _rates(angles, ids.shape[0], ids.device)
+    rates, amplitude, stretch = _constants(angles, ids.shape[0], ids.device)
+    if stretch:
+        rates = torch.stack((rates[0] * reference.stretch_for(ids, *stretch), rates[1]))
     table = torch.empty(*ids.shape[1:], 2, rates.shape[1], dtype=torch.float32, device=ids.device)
     backend.tabulate((ids if ids.dim() == 3 else ids.unsqueeze(1)).resolve_neg(), rates, amplitude, table)
     return table
 
 
-@lru_cache(maxsize=None)  # noqa: UP033 - never evicted, because a CUDA graph may hold the address
-def _rates(angles: str, id_rows: int, device: torch.device) -> tuple[Tensor, float]:
-    rows, turns, amplitude = decode_angles(angles, id_rows)
-    return torch.tensor([turns, rows], dtype=torch.float64, device=device), amplitude
+@cache  # never evicted, because a CUDA graph may hold the addresses
+def _constants(
+    angles: str, id_rows: int, device: torch.device
+) -> tuple[Tensor, float, tuple[int, float, Tensor] | None]:
+    rows, turns, amplitude, stretch = decode_angles(angles, id_rows)
+    rates = torch.tensor([turns, rows], dtype=torch.float64, device=device)
+    return rates, amplitude, (stretch[0], stretch[1], rates.new_tensor(stretch[2:])) if stretch else None
 
 
 def _as_batch_seq_heads(x: Tensor, how: Rotation) -> tuple[tuple[int, int, int], Strides]:

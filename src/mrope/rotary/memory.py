@@ -80,8 +80,7 @@ def _overlap(first: Footprint, second: Footprint, gap: int) -> bool:
     # NumPy reasons about the made-up addresses and never reads them.
     origin = 1 << 60
     try:
-        return np.shares_memory(
-            outline(first, origin), outline(second, origin + gap), max_work=_OVERLAP_SEARCH_STEPS
-        )  # type: ignore[arg-type]
+        arrays = outline(first, origin), outline(second, origin + gap)
+        return np.shares_memory(*arrays, max_work=_OVERLAP_SEARCH_STEPS)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

@@ -10,7 +10,7 @@ from mrope.rotary.checks import check_ids
 from mrope.rotary.kernels import reference
 from mrope.rotary.kernels.contract import Rotation, Tensors, decode_angles
 
-_OPTIONS = "int head_dim, bool adjacent, bool heads_first, bool inverse, float eps, float offset"
+_OPTIONS = ", ".join(f"{kind.__name__} {name}" for name, kind in Rotation.__annotations__.items())
 _library = torch.library.Library("mrope", "DEF")
 _library.define("tabulate(Tensor ids, str angles) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _library.define(

@@ -53,11 +53,10 @@ class Rope(nn.Module):
         if not isinstance(spec, Spec):
             raise ValueError(f"spec must be a Spec, such as scheme.text; got {type(spec).__name__}")
         self._spec = spec
-        self._head_dim = spec.head_dim
-        self._adjacent = spec.pairing == "adjacent"
-        self._axes_read = "".join(name for axis, name in enumerate("thw") if axis in spec.axes)
-        self._angles = encode_angles(spec.axes, spec.frequencies, spec.amplitude)
-        self._shift_angles = encode_angles(spec.axes, spec.frequencies, 1.0)
+        self._head = spec.head_dim, spec.pairing == "adjacent", spec.head_axes
+        self._axes_read = spec.axes_read
+        self._angles = encode_angles(spec, spec.amplitude)
+        self._shift_angles = encode_angles(spec, 1.0)
 
     @property
     def spec(self) -> Spec:
@@ -94,17 +93,19 @@ class Rope(nn.Module):
         else:
             raise ValueError("table was made for another spec; make it with this Rope's table(ids)")
         if norm is None:
-            how = Rotation(self._head_dim, self._adjacent, heads_first)
+            how = Rotation(*self._head, heads_first)
             return dispatch.rotate((q, k, values), how, inplace)
         if not isinstance(norm, QKNorm):
             raise ValueError(f"norm must be a QKNorm or None; got {type(norm).__name__}")
-        how = Rotation(self._head_dim, self._adjacent, heads_first, False, norm.eps, norm.offset)
+        how = Rotation(*self._head, heads_first, False, norm.eps, norm.offset)
         return dispatch.rotate((q, k, values, norm.q_weight, norm.k_weight), how, inplace)
 
     def shift(self, k: Tensor, offset: Tensor, heads_first: bool = False) -> Tensor:
         """Move rotated keys by `offset` steps, given like ids. The amplitude is not applied again."""
+        if self._spec.stretch:
+            raise ValueError("shift needs fixed frequencies, and these depend on length; see Spec.at_length")
         values = self._tabulate("offset", offset, self._shift_angles, k)
-        return dispatch.rotate_keys(k, values, Rotation(self._head_dim, self._adjacent, heads_first))
+        return dispatch.rotate_keys(k, values, Rotation(*self._head, heads_first))
 
     def kernel(self, x: Tensor) -> str:
         """What rotates tensors like `x`: "numba", "triton" or "reference"."""

@@ -1,16 +1,20 @@
 """DTensor inputs. Heads never meet, so each rank rotates what it holds and nothing is sent."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from mrope.rotary.kernels.contract import Rotation, Tensors
+from mrope.rotary.kernels.contract import Rotation, Tensors, decode_angles
 
 
-def tabulate(ids: DTensor, tabulate_local: Callable[[Tensor], Tensor]) -> Tensor:
+def tabulate(ids: Tensor, angles: str, tabulate_local: Callable[[Tensor], Tensor]) -> Tensor:
+    ids = cast(DTensor, ids)
+    if decode_angles(angles, 3)[3] and any(placement.is_shard() for placement in ids.placements):
+        raise ValueError("ids must be replicated when frequencies depend on length; or use Spec.at_length")
     placements: list[Placement] = []
     for placement in ids.placements:
         if not (placement.is_replicate() or (type(placement) is Shard and placement.dim > 0)):

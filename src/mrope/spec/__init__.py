@@ -1,6 +1,22 @@
 """What turns, how fast, and along which axis."""
 
-from mrope.spec.allocation import AXIS_NAMES, MAX_HEAD_DIM, Pairing, Spec
-from mrope.spec.scaling import YaRN
+from mrope.spec.allocation import AXIS_NAMES, UNROTATED, Pairing, Spec
+from mrope.spec.numbers import MAX_HEAD_DIM
+from mrope.spec.scaling import Dynamic, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN
+from mrope.spec.stretch import Stretch
 
-__all__ = ["AXIS_NAMES", "MAX_HEAD_DIM", "Pairing", "Spec", "YaRN"]
+__all__ = [
+    "AXIS_NAMES",
+    "MAX_HEAD_DIM",
+    "UNROTATED",
+    "Dynamic",
+    "Linear",
+    "Llama3",
+    "LongRoPE",
+    "Pairing",
+    "Proportional",
+    "Scaling",
+    "Spec",
+    "Stretch",
+    "YaRN",
+]

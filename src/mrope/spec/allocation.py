@@ -1,15 +1,28 @@
 """`Spec`, and the named ways to share a head's pairs among the axes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Self, get_args
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from itertools import groupby
+from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
-from mrope.spec.numbers import finite, listed, whole
-from mrope.spec.scaling import YaRN, amplitude_of, frequency_table
+from mrope.spec.differences import differences
+from mrope.spec.numbers import MAX_HEAD_DIM, finite, listed, whole
+from mrope.spec.scaling import Scaling, Slot, scaled_table
+from mrope.spec.stretch import Stretch, stretched
 
 Pairing = Literal["half", "adjacent"]
 AXIS_NAMES = "thw"
-MAX_HEAD_DIM = 2048
+UNROTATED = "-"
+MAX_KV_HEADS = 1024
+
+
+class Options(TypedDict, total=False):
+    """What every named allocation takes."""
+
+    base: float  # 10,000
+    pairing: Pairing  # "half"
+    rotary_dim: int | None  # the whole head
+    scaling: Scaling | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,7 +31,8 @@ class Spec:
 
     Axes are 0 (t), 1 (h) and 2 (w). With n pairs, the first 2n channels turn and the rest pass through.
     `pairing` joins channel i with i + n ("half") or 2i with 2i + 1 ("adjacent"). `amplitude` multiplies cos
-    and sin. Two specs are equal when they rotate alike, however they were made.
+    and sin. `head_axes` comes from `by_head`, and `stretch` from a scaling that depends on length. Specs with
+    the same tables are equal, however they were made.
     """
 
     head_dim: int
@@ -26,16 +40,28 @@ class Spec:
     frequencies: tuple[float, ...]
     pairing: Pairing = "half"
     amplitude: float = 1.0
+    head_axes: str = ""
+    stretch: Stretch | None = None
 
     def __post_init__(self) -> None:
-        axes = listed("axes", self.axes, 1, _count_pairs(self.head_dim, None))
-        frequencies = listed("frequencies", self.frequencies, len(axes), len(axes))
+        given = listed("axes", self.axes, 1, _count_pairs(self.head_dim, {}))
+        axes = [whole("each of axes", axis, 0, len(AXIS_NAMES) - 1) for axis in given]
+        given = listed("frequencies", self.frequencies, len(axes), len(axes))
+        frequencies = tuple(finite("each of frequencies", frequency) for frequency in given)
         if self.pairing not in get_args(Pairing):
             raise ValueError(f"pairing must be 'half' or 'adjacent'; got {self.pairing!r}")
+        if self.head_axes != "":
+            _check_head_axes(self.head_axes, axes)
+        if self.stretch is not None:
+            if not isinstance(self.stretch, Stretch):
+                raise ValueError(f"stretch must be None or a Stretch; got {self.stretch!r}")
+            listed("stretch.jumps, one for each pair,", self.stretch.jumps, len(axes), len(axes))
+        # A pair that never turns must not ask for a row of ids that no other pair reads.
+        idle = min((axis for axis, rate in zip(axes, frequencies, strict=True) if rate), default=0)
         vars(self).update(
             head_dim=int(self.head_dim),
-            axes=tuple(whole("each of axes", axis, 0, len(AXIS_NAMES) - 1) for axis in axes),
-            frequencies=tuple(finite("each of frequencies", frequency) for frequency in frequencies),
+            axes=tuple(axis if rate else idle for axis, rate in zip(axes, frequencies, strict=True)),
+            frequencies=frequencies,
             amplitude=finite("amplitude", self.amplitude, above=0),
         )
 
@@ -44,123 +70,152 @@ class Spec:
         """How many leading channels of a head turn."""
         return 2 * len(self.axes)
 
+    @property
+    def axes_read(self) -> str:
+        """The axes that some pair of some head reads, such as "thw" or "t"."""
+        read = self.head_axes or {AXIS_NAMES[axis] for axis in self.axes}
+        return "".join(name for name in AXIS_NAMES if name in read)
+
+    def at_length(self, length: float) -> Self:
+        """The spec with the fixed frequencies of a call whose largest position is `length - 1`."""
+        length = finite("length", length)
+        if (rule := self.stretch) is None:
+            return self
+        frequencies = tuple(
+            frequency * stretched(length, rule.original_length, rule.factor, jump, power)
+            for frequency, jump, power in zip(self.frequencies, rule.jumps, rule.powers, strict=True)
+        )
+        return replace(self, frequencies=frequencies, stretch=None)
+
+    def differences(self, other: "Spec") -> list[str]:
+        """What changes from this spec to `other`, such as "43 of 64 pairs read another axis"."""
+        if not isinstance(other, Spec):
+            raise ValueError(f"other must be a Spec; got {type(other).__name__}")
+        return list(differences(self, other))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, ready for JSON."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        """Undo `to_dict`. No key has a default, so that no later default can change what was saved."""
+        check_keys("a spec", saved, cls)
+        if (stretch := saved["stretch"]) is not None:
+            check_keys("stretch", stretch, Stretch)
+            stretch = Stretch(**stretch)
+        return cls(**{**saved, "stretch": stretch})
+
     def __repr__(self) -> str:
+        pairs = zip(self.axes, self.frequencies, strict=True)
+        letters = "".join(AXIS_NAMES[axis] if rate else UNROTATED for axis, rate in pairs)
+        axes = f"head_axes={self.head_axes}" if self.head_axes else f"axes={letters}"
+        stretch = f", stretched past {self.stretch.original_length}" if self.stretch else ""
         return (
-            f"Spec(head_dim={self.head_dim}, axes={''.join(AXIS_NAMES[axis] for axis in self.axes)}, "
+            f"Spec(head_dim={self.head_dim}, {axes}, "
             f"frequencies={self.frequencies[0]:.4g}..{self.frequencies[-1]:.4g}, "
-            f"pairing={self.pairing!r}, amplitude={self.amplitude:.6g})"
+            f"pairing={self.pairing!r}, amplitude={self.amplitude:.6g}{stretch})"
         )
 
     @classmethod
-    def plain(
-        cls,
-        head_dim: int,
-        *,
-        base: float = 10_000,
-        pairing: Pairing = "half",
-        rotary_dim: int | None = None,
-        scaling: YaRN | None = None,
-    ) -> Self:
+    def plain(cls, head_dim: int, **options: Unpack[Options]) -> Self:
         """1D RoPE: every pair reads the one sequence position."""
-        return cls._on_one_table(head_dim, [0] * _count_pairs(head_dim, rotary_dim), base, pairing, scaling)
+        return cls.pattern(head_dim, "t", **options)
 
     @classmethod
     def chunked(
-        cls,
-        head_dim: int,
-        sections: Sequence[int],
-        *,
-        order: str = "thw",
-        base: float = 10_000,
-        pairing: Pairing = "half",
-        rotary_dim: int | None = None,
-        scaling: YaRN | None = None,
+        cls, head_dim: int, sections: Sequence[int], *, order: str = "thw", **options: Unpack[Options]
     ) -> Self:
         """One block of pairs per axis, fastest first in `order`. `sections` counts pairs as (t, h, w)."""
-        counts = _read_sections(sections, _count_pairs(head_dim, rotary_dim))
-        axes = [axis for axis in _read_order(order, fewest=3) for _ in range(counts[axis])]
-        return cls._on_one_table(head_dim, axes, base, pairing, scaling)
+        counts = _read_sections(sections, _count_pairs(head_dim, options))
+        _check_order(order, fewest=3)
+        return cls._build(head_dim, "".join(name * counts[name] for name in order), options)
 
     @classmethod
-    def interleaved(
-        cls,
-        head_dim: int,
-        sections: Sequence[int],
-        *,
-        base: float = 10_000,
-        pairing: Pairing = "half",
-        rotary_dim: int | None = None,
-        scaling: YaRN | None = None,
-    ) -> Self:
+    def interleaved(cls, head_dim: int, sections: Sequence[int], **options: Unpack[Options]) -> Self:
         """t, h and w in turn; t takes the places of an axis whose section is used up."""
-        pairs = _count_pairs(head_dim, rotary_dim)
+        pairs = _count_pairs(head_dim, options)
         counts = _read_sections(sections, pairs)
         most_h, most_w = (pairs + 1) // 3, pairs // 3
-        if counts[1] > most_h or counts[2] > most_w:
+        if counts["h"] > most_h or counts["w"] > most_w:
             raise ValueError(
-                f"sections {counts} cannot be interleaved: every third of {pairs} pairs gives h at most "
-                f"{most_h} and w at most {most_w}, as in {(pairs - most_h - most_w, most_h, most_w)}"
+                f"sections {tuple(counts.values())} cannot be interleaved: every third of {pairs} pairs "
+                f"gives h at most {most_h} and w at most {most_w}, as in "
+                f"{(pairs - most_h - most_w, most_h, most_w)}"
             )
-        axes = [pair % 3 if pair // 3 < counts[pair % 3] else 0 for pair in range(pairs)]
-        return cls._on_one_table(head_dim, axes, base, pairing, scaling)
+        letters = (name if turn < counts[name] else "t" for turn in range(pairs) for name in AXIS_NAMES)
+        return cls._build(head_dim, "".join(letters)[:pairs], options)
 
     @classmethod
-    def cyclic(
-        cls,
-        head_dim: int,
-        *,
-        base: float = 10_000,
-        pairing: Pairing = "half",
-        rotary_dim: int | None = None,
-        scaling: YaRN | None = None,
-    ) -> Self:
+    def cyclic(cls, head_dim: int, **options: Unpack[Options]) -> Self:
         """t, h and w in turn throughout. The rotary width must divide by 6."""
-        share = _equal_share(_count_pairs(head_dim, rotary_dim), 3)
-        return cls._on_one_table(head_dim, [0, 1, 2] * share, base, pairing, scaling)
+        return cls.pattern(head_dim, AXIS_NAMES, **options)
 
     @classmethod
-    def shared(
-        cls,
-        head_dim: int,
-        *,
-        base: float = 10_000,
-        pairing: Pairing = "half",
-        rotary_dim: int | None = None,
-        scaling: YaRN | None = None,
-    ) -> Self:
+    def shared(cls, head_dim: int, **options: Unpack[Options]) -> Self:
         """Like `cyclic`, but all three axes turn at the same width / 6 frequencies."""
-        share = _equal_share(_count_pairs(head_dim, rotary_dim), 3)
-        frequencies = tuple(each for each in frequency_table(share, base, scaling) for _ in range(3))
-        return cls(head_dim, (0, 1, 2) * share, frequencies, pairing, amplitude_of(scaling))
+        share = _equal_share(_count_pairs(head_dim, options), 3)
+        slots = [(pair // 3, share) for pair in range(3 * share)]
+        return cls._build(head_dim, AXIS_NAMES * share, options, slots)
 
     @classmethod
     def axial(
         cls,
         head_dim: int,
         *,
-        order: str = "hw",
-        base: float = 10_000,
-        pairing: Pairing = "half",
-        rotary_dim: int | None = None,
-        scaling: YaRN | None = None,
+        order: str | None = None,
+        sections: Sequence[int] | None = None,
+        **options: Unpack[Options],
     ) -> Self:
-        """An equal block for each axis in `order`, each with a frequency table of its own."""
-        blocks = _read_order(order, fewest=1)
-        share = _equal_share(_count_pairs(head_dim, rotary_dim), len(blocks))
-        axes = tuple(axis for axis in blocks for _ in range(share))
-        frequencies = tuple(frequency_table(share, base, scaling)) * len(blocks)
-        return cls(head_dim, axes, frequencies, pairing, amplitude_of(scaling))
+        """A block for each axis in `order`, each with a frequency table of its own.
+
+        The blocks are equal and `order` is "hw", unless `sections` counts their pairs as (t, h, w).
+        """
+        pairs = _count_pairs(head_dim, options)
+        if order is None:
+            order = "hw" if sections is None else AXIS_NAMES
+        _check_order(order, fewest=1 if sections is None else 3)
+        if sections is None:
+            counts = dict.fromkeys(order, _equal_share(pairs, len(order)))
+        else:
+            counts = _read_sections(sections, pairs)
+        slots = [(pair, counts[name]) for name in order for pair in range(counts[name])]
+        return cls._build(head_dim, "".join(name * counts[name] for name in order), options, slots)
 
     @classmethod
-    def _on_one_table(
-        cls, head_dim: int, axes: list[int], base: float, pairing: Pairing, scaling: YaRN | None
-    ) -> Self:
-        frequencies = frequency_table(len(axes), base, scaling)
-        return cls(head_dim, tuple(axes), tuple(frequencies), pairing, amplitude_of(scaling))
+    def pattern(cls, head_dim: int, pattern: str, **options: Unpack[Options]) -> Self:
+        """A letter for each pair, fastest first: t, h, w, or - for no rotation. A shorter pattern repeats."""
+        _check_letters("pattern", pattern, MAX_HEAD_DIM // 2)
+        repeats = _equal_share(_count_pairs(head_dim, options), len(pattern))
+        return cls._build(head_dim, pattern * repeats, options)
+
+    @classmethod
+    def by_head(cls, head_dim: int, head_axes: str, **options: Unpack[Options]) -> Self:
+        """A letter for each KV head, as in "tthhhwww": all pairs of it and of its queries read that axis."""
+        _check_head_axes(head_axes, [])
+        return replace(cls.plain(head_dim, **options), head_axes=head_axes)
+
+    @classmethod
+    def _build(cls, head_dim: int, letters: str, options: Options, slots: Sequence[Slot] = ()) -> Self:
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise ValueError(f"options must be among {sorted(Options.__optional_keys__)}; got {min(unknown)}")
+        slots = slots or [(pair, len(letters)) for pair in range(len(letters))]
+        table, amplitude, stretch = scaled_table(slots, options.get("base", 10_000), options.get("scaling"))
+        axes = tuple(max(AXIS_NAMES.find(name), 0) for name in letters)
+        frequencies = tuple(rate * (name != UNROTATED) for name, rate in zip(letters, table, strict=True))
+        return cls(head_dim, axes, frequencies, options.get("pairing", "half"), amplitude, "", stretch)
 
 
-def _count_pairs(head_dim: int, rotary_dim: int | None) -> int:
-    head_dim = whole("head_dim", head_dim, 2, MAX_HEAD_DIM)
+def check_keys(name: str, saved: object, kind: Any) -> None:
+    """Refuse what is not a mapping with exactly the fields of the dataclass `kind`."""
+    keys = [field.name for field in fields(kind)]
+    if not isinstance(saved, Mapping) or set(saved) != set(keys):
+        found = list(saved) if isinstance(saved, Mapping) else type(saved).__name__
+        raise ValueError(f"{name} must have the keys {keys}; got {found}")
+
+
+def _count_pairs(head_dim: int, options: Options) -> int:
+    head_dim, rotary_dim = whole("head_dim", head_dim, 2, MAX_HEAD_DIM), options.get("rotary_dim")
     rotary_dim = head_dim if rotary_dim is None else whole("rotary_dim", rotary_dim, 2, head_dim)
     for name, width in (("head_dim", head_dim), ("rotary_dim", rotary_dim)):
         if width % 2:
@@ -168,29 +223,43 @@ def _count_pairs(head_dim: int, rotary_dim: int | None) -> int:
     return rotary_dim // 2
 
 
-def _read_sections(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
+def _read_sections(sections: Sequence[int], pairs: int) -> dict[str, int]:
     counts = tuple(whole("each of sections", n, 0, MAX_HEAD_DIM) for n in listed("sections", sections, 3, 3))
     if sum(counts) != pairs:
         raise ValueError(
             f"sections {counts} do not add up: {sum(counts)} pairs given, "
             f"{pairs} needed for a rotary width of {2 * pairs}"
         )
-    return counts
+    return dict(zip(AXIS_NAMES, counts, strict=True))
 
 
-def _read_order(order: str, *, fewest: int) -> list[int]:
+def _check_order(order: str, *, fewest: int) -> None:
     if not isinstance(order, str) or not fewest <= len(order) == len(set(order) & set(AXIS_NAMES)):
         which = "each" if fewest == 3 else "some"
         raise ValueError(f"order must name {which} of t, h and w once, such as 'hwt'; got {order!r}")
-    return [AXIS_NAMES.index(name) for name in order]
 
 
-def _equal_share(pairs: int, axes: int) -> int:
-    share, spare = divmod(pairs, axes)
-    if spare:
-        remedy = f"rotary_dim={2 * share * axes}" if share else f"a width of {2 * axes}"
+def _check_letters(name: str, letters: str, most: int) -> None:
+    if not isinstance(letters, str) or not 0 < len(letters) <= most or letters.strip(AXIS_NAMES + UNROTATED):
+        raise ValueError(f"{name} must be a string of 1 to {most} of t, h, w and -; got {letters!r:.80}")
+
+
+def _check_head_axes(head_axes: str, axes: list[int]) -> None:
+    _check_letters("head_axes", head_axes, MAX_KV_HEADS)
+    if len(list(groupby(head_axes))) != len(set(head_axes)) or set(head_axes) == {UNROTATED}:
         raise ValueError(
-            f"the rotary width must divide by {2 * axes} to be shared among {axes} axes; "
+            f"head_axes must name an axis and keep equal letters together, as in 'tthhww-'; got {head_axes!r}"
+        )
+    if any(axes):
+        raise ValueError("with head_axes, each of axes must be 0: the head chooses the axis, not the pair")
+
+
+def _equal_share(pairs: int, period: int) -> int:
+    share, spare = divmod(pairs, period)
+    if spare:
+        remedy = f"rotary_dim={2 * share * period}" if share else f"a width of {2 * period}"
+        raise ValueError(
+            f"the rotary width must divide by {2 * period} to split into {period} equal parts; "
             f"got {2 * pairs} ({remedy} would work)"
         )
     return share

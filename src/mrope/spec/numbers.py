@@ -1,9 +1,11 @@
 """Checks that turn an argument into a plain Python number."""
 
-import sys
+import math
 from collections.abc import Iterable
 from itertools import islice
 from numbers import Integral, Real
+
+MAX_HEAD_DIM = 2048
 
 
 def whole(name: str, value: object, low: int, high: int) -> int:
@@ -13,8 +15,7 @@ def whole(name: str, value: object, low: int, high: int) -> int:
 
 
 def finite(name: str, value: object, *, above: float | None = None) -> float:
-    # The comparison also turns away NaN, and integers too large for a float.
-    if isinstance(value, bool) or not isinstance(value, Real) or not abs(value) <= sys.float_info.max:
+    if isinstance(value, bool) or not isinstance(value, Real) or not _is_finite(value):
         raise ValueError(f"{name} must be a finite number; got {value!r}")
     if above is not None and float(value) <= above:
         raise ValueError(f"{name} must be above {above:g}; got {value!r}")
@@ -32,3 +33,10 @@ def listed(name: str, values: object, low: int, high: int) -> list[object]:
             f"{name} must hold {count} numbers; got {'more' if len(items) > high else len(items)}"
         )
     return items
+
+
+def _is_finite(value: Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # an integer too large for a float
+        return False

@@ -1,9 +1,14 @@
 """Frequency tables, and the scaling that stretches them over a longer context."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import get_args
 
-from mrope.spec.numbers import finite, whole
+from mrope.spec.numbers import MAX_HEAD_DIM, finite, listed
+from mrope.spec.stretch import Stretch, check_length
+
+Slot = tuple[int, int]  # A pair's place in its frequency table, fastest first, and that table's size.
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,8 @@ class YaRN:
     amplitude: float | None = None
 
     def __post_init__(self) -> None:
-        if finite("factor", self.factor) < 1:
-            raise ValueError(f"factor must be at least 1; got {self.factor!r}")
-        whole("original_length", self.original_length, 1, 2**53)
+        _check_factor(self.factor)
+        check_length(self.original_length)
         if finite("beta_fast", self.beta_fast) < finite("beta_slow", self.beta_slow, above=0):
             raise ValueError(f"beta_fast must be at least beta_slow ({self.beta_slow}); got {self.beta_fast}")
         if not isinstance(self.truncate, bool):
@@ -44,20 +48,127 @@ class YaRN:
             start, end = math.floor(start), math.ceil(end)
         # Checkpoints were trained with the band's end capped by channels, not by pairs.
         start, end = max(start, 0), min(end, 2 * pairs - 1)
-        blends = (min(max((pair - start) / (end - start or 1e-3), 0), 1) for pair in range(pairs))
-        return [1 - blend + blend / self.factor for blend in blends]
+        return [_blend((pair - start) / (end - start or 1e-3), self.factor) for pair in range(pairs)]
 
 
-def frequency_table(pairs: int, base: float, scaling: YaRN | None) -> list[float]:
-    """Radians per step for `pairs` pairs, fastest first."""
+@dataclass(frozen=True)
+class Linear:
+    """Slow every pair by `factor`."""
+
+    factor: float
+
+    def __post_init__(self) -> None:
+        _check_factor(self.factor)
+
+    def multipliers(self, pairs: int, base: float) -> list[float]:
+        return [1 / self.factor] * pairs
+
+
+@dataclass(frozen=True)
+class Llama3:
+    """Like `YaRN`, but blended by the number of turns in `original_length` steps, and with no amplitude."""
+
+    factor: float
+    original_length: int
+    low_turns: float = 1.0
+    high_turns: float = 4.0
+
+    def __post_init__(self) -> None:
+        _check_factor(self.factor)
+        check_length(self.original_length)
+        finite("high_turns", self.high_turns, above=finite("low_turns", self.low_turns, above=0))
+
+    def multipliers(self, pairs: int, base: float) -> list[float]:
+        turns = (self.original_length * base ** (-pair / pairs) / math.tau for pair in range(pairs))
+        band = self.high_turns - self.low_turns
+        return [_blend((self.high_turns - each) / band, self.factor) for each in turns]
+
+
+@dataclass(frozen=True)
+class Proportional:
+    """Turn only the fastest `share` of the pairs, slowed by `factor`. The table spans the whole head."""
+
+    share: float
+    factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= finite("share", self.share) <= 1:
+            raise ValueError(f"share must be from 0 to 1; got {self.share!r}")
+        _check_factor(self.factor)
+
+    def multipliers(self, pairs: int, base: float) -> list[float]:
+        return [(pair < int(self.share * pairs)) / self.factor for pair in range(pairs)]
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """Dynamic NTK: past `original_length`, raise the base with each call's length."""
+
+    factor: float
+    original_length: int
+
+    def __post_init__(self) -> None:
+        _check_factor(self.factor)
+        check_length(self.original_length)
+
+    def multipliers(self, pairs: int, base: float) -> list[float]:
+        return [1.0] * pairs
+
+    def stretch(self, slots: Sequence[Slot]) -> Stretch:
+        powers = tuple(pair / max(pairs - 1, 1) for pair, pairs in slots)
+        return Stretch(self.original_length, self.factor, (1.0,) * len(slots), powers)
+
+
+@dataclass(frozen=True)
+class LongRoPE:
+    """Slow each pair by its short factor, or by its long one in a call that goes past `original_length`."""
+
+    short_factors: Sequence[float]
+    long_factors: Sequence[float]
+    original_length: int
+    amplitude: float = 1.0
+
+    def __post_init__(self) -> None:
+        count = len(listed("short_factors", self.short_factors, 1, MAX_HEAD_DIM // 2))
+        for name in ("short_factors", "long_factors"):
+            factors = listed(name, getattr(self, name), count, count)
+            vars(self)[name] = tuple(finite(f"each of {name}", factor, above=0) for factor in factors)
+        check_length(self.original_length)
+        finite("amplitude", self.amplitude, above=0)
+
+    def multipliers(self, pairs: int, base: float) -> list[float]:
+        listed("short_factors, one for each pair,", self.short_factors, pairs, pairs)
+        return [1 / factor for factor in self.short_factors]
+
+    def stretch(self, slots: Sequence[Slot]) -> Stretch:
+        jumps = tuple(self.short_factors[pair] / self.long_factors[pair] for pair, _ in slots)
+        return Stretch(self.original_length, 0.0, jumps, (0.0,) * len(slots))
+
+
+Scaling = YaRN | Linear | Llama3 | Proportional | Dynamic | LongRoPE
+
+
+def scaled_table(
+    slots: Sequence[Slot], base: float, scaling: Scaling | None
+) -> tuple[list[float], float, Stretch | None]:
+    """The slots' radians per step, the amplitude, and how a call's length changes the former."""
     base = finite("base", base, above=1)
-    if scaling is not None and not isinstance(scaling, YaRN):
-        raise ValueError(f"scaling must be None or mrope.YaRN(factor, original_length); got {scaling!r}")
-    multipliers = scaling.multipliers(pairs, base) if scaling else [1.0] * pairs
-    return [base ** (-pair / pairs) * multiplier for pair, multiplier in enumerate(multipliers)]
+    if scaling is not None and not isinstance(scaling, Scaling):
+        kinds = ", ".join(f"mrope.{kind.__name__}" for kind in get_args(Scaling))
+        raise ValueError(f"scaling must be None or one of {kinds}; got {scaling!r}")
+    tables = {size: (scaling or Linear(1)).multipliers(size, base) for size in {size for _, size in slots}}
+    frequencies = [base ** (-pair / pairs) * tables[pairs][pair] for pair, pairs in slots]
+    amplitude = scaling.amplitude if isinstance(scaling, LongRoPE) else 1.0
+    if isinstance(scaling, YaRN):
+        amplitude = scaling.amplitude or 1 + 0.1 * math.log(scaling.factor)
+    return frequencies, amplitude, scaling.stretch(slots) if isinstance(scaling, Dynamic | LongRoPE) else None
 
 
-def amplitude_of(scaling: YaRN | None) -> float:
-    if scaling is None:
-        return 1.0
-    return scaling.amplitude or 1 + 0.1 * math.log(scaling.factor)
+def _check_factor(factor: float) -> None:
+    if finite("factor", factor) < 1:
+        raise ValueError(f"factor must be at least 1; got {factor!r}")
+
+
+def _blend(slowed: float, factor: float) -> float:
+    slowed = min(max(slowed, 0), 1)
+    return 1 - slowed + slowed / factor

@@ -2,19 +2,22 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from mrope.spec import AXIS_NAMES, UNROTATED, Spec
 
 Tensors = tuple[Tensor, ...]
 
 # launch(inputs, outputs) does one of three jobs:
 #   rotate          (q, k, table)                                     -> (q, k)
 #   norm + rotate   (q, k, table, q_weight, k_weight)                 -> (q, k)
-#   its backward    (q, k, table, q_weight, k_weight, q_grad, k_grad) -> gradients of (q, k, q_weight, k_weight)
-# The table is contiguous float32 [..., tokens, 2, pairs]: a token's cosines, then its sines.
+#   its backward    (q, k, table, q_weight, k_weight, q_grad, k_grad) -> gradients of q, k and the weights
+# The table is contiguous float32 [..., tokens, 2, runs * pairs]: a token's cosines, then its sines. There is
+# one run of heads, unless the spec gives whole heads to an axis.
 Launch = Callable[[Tensors, Tensors], object]
 
 
@@ -23,13 +26,22 @@ class Rotation(NamedTuple):
 
     head_dim: int
     adjacent: bool
+    head_axes: str
     heads_first: bool
     inverse: bool = False
     eps: float = 0.0
     offset: float = 0.0
 
     def inverted(self) -> "Rotation":
-        return Rotation(self.head_dim, self.adjacent, self.heads_first, not self.inverse)
+        return Rotation(self.head_dim, self.adjacent, self.head_axes, self.heads_first, not self.inverse)
+
+    def runs(self) -> tuple[int, ...]:
+        """Where each run of KV heads starts, and where the last ends. (0, 1) takes all heads as one."""
+        letters = self.head_axes or "t"
+        return (
+            *[at for at in range(len(letters)) if at == 0 or letters[at] != letters[at - 1]],
+            len(letters),
+        )
 
 
 class Strides(NamedTuple):
@@ -56,6 +68,11 @@ class Job(NamedTuple):
     table_rows: int  # from one batch row to the next: seq, or 0 when all share one
     strides: tuple[Strides, ...]  # of q, k, their outputs and, going backward, their incoming gradients
 
+    @property
+    def width(self) -> int:
+        """How many leading channels of a head must be visited."""
+        return 2 * self.pairs if self.inplace and self.weight_dtype is None else self.how.head_dim
+
 
 class Backend(Protocol):
     NAME: str
@@ -63,19 +80,26 @@ class Backend(Protocol):
     def prepare(self, job: Job) -> Launch: ...
 
     def tabulate(self, ids: Tensor, rates: Tensor, amplitude: float, table: Tensor) -> None:
-        """Fill `table` from `[rows, batch, seq]` ids. `rates` holds each pair's turns per step, then its row."""
+        """Fill `table` from `[rows, batch, seq]` ids. `rates` has each pair's turns per step, then row."""
 
 
-def encode_angles(axes: Sequence[int], frequencies: Sequence[float], amplitude: float) -> str:
+def encode_angles(spec: Spec, amplitude: float) -> str:
     """All that a table depends on but the ids. As a string it passes through compilers as one constant."""
-    return json.dumps([axes, [frequency / math.tau for frequency in frequencies], amplitude])
+    axes, turns = list(spec.axes), [frequency / math.tau for frequency in spec.frequencies]
+    runs = list(dict.fromkeys(spec.head_axes))
+    if runs:
+        axes = [AXIS_NAMES.index(name.replace(UNROTATED, spec.axes_read[0])) for name in runs for _ in turns]
+        turns = [each * (name != UNROTATED) for name in runs for each in turns]
+    rule, copies = spec.stretch, len(runs) or 1
+    stretch = rule and [rule.original_length, rule.factor, rule.jumps * copies, rule.powers * copies]
+    return json.dumps([axes, turns, amplitude, stretch])
 
 
-def decode_angles(angles: str, id_rows: int) -> tuple[list[int], list[float], float]:
-    """Each pair's row in ids of `id_rows` rows, its turns per step, and the amplitude."""
-    axes, turns, amplitude = json.loads(angles)
+def decode_angles(angles: str, id_rows: int) -> tuple[list[int], list[float], float, list[Any] | None]:
+    """Each pair's row in ids of `id_rows` rows, its turns per step, the amplitude and `Stretch`'s fields."""
+    axes, turns, amplitude, stretch = json.loads(angles)
     present = [0, 1, 2] if id_rows == 3 else sorted(set(axes))
-    return [present.index(axis) for axis in axes], turns, amplitude
+    return [present.index(axis) for axis in axes], turns, amplitude, stretch
 
 
 # What torch.compiler.assume_constant_result does, without its second of imports.

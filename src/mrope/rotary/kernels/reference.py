@@ -6,18 +6,29 @@ import torch
 from torch import Tensor
 
 from mrope.rotary.kernels.contract import Rotation, Tensors, decode_angles
+from mrope.spec.stretch import stretched
 
 
 def tabulate(ids: Tensor, angles: str, dtype: torch.dtype = torch.float32) -> Tensor:
     if ids.device.type == "mps":  # it has no float64
         return tabulate(ids.cpu(), angles, dtype).to(ids.device)
     # Spelled as constants, because the size may be symbolic.
-    rows, rates, amplitude = decode_angles(angles, 3 if ids.shape[0] == 3 else 2 if ids.shape[0] == 2 else 1)
+    id_rows = 3 if ids.shape[0] == 3 else 2 if ids.shape[0] == 2 else 1
+    rows, rates, amplitude, stretch = decode_angles(angles, id_rows)
     positions = ids.movedim(0, -1).double().index_select(-1, torch.tensor(rows, device=ids.device))
     turns = positions * torch.tensor(rates, dtype=torch.float64, device=ids.device)
+    if stretch and ids.numel():
+        per_pair = torch.tensor(stretch[2:], dtype=torch.float64, device=ids.device)
+        turns = turns * stretch_for(ids, stretch[0], stretch[1], per_pair)
     # Dropping whole turns in float64 leaves an angle small enough for float32.
     angle = ((turns - turns.round()) * math.tau).to(dtype)
     return torch.stack((angle.cos(), angle.sin()), dim=-2) * amplitude
+
+
+def stretch_for(ids: Tensor, original_length: int, factor: float, per_pair: Tensor) -> Tensor:
+    """Each pair's multiplier, found without waiting for the device. `per_pair` has jumps, then powers."""
+    length = ids.amax(tuple(range(ids.dim()))).double() + 1
+    return stretched(length, original_length, factor, per_pair[0], per_pair[1])  # type: ignore[no-any-return]
 
 
 def rotate(inputs: Tensors, how: Rotation) -> tuple[Tensor, Tensor]:
@@ -45,10 +56,17 @@ def norm_backward(inputs: Tensors, how: Rotation) -> Tensors:
 
 
 def _turn(x: Tensor, table: Tensor, how: Rotation) -> Tensor:
-    cos, sin = table.to(x.dtype).unsqueeze(-4 if how.heads_first else -3).unbind(-2)
+    head_axis, runs = -3 if how.heads_first else -2, how.runs()
+    pairs = table.shape[-1] // (len(runs) - 1)
+    table = table.to(x.dtype).unflatten(-1, (len(runs) - 1, pairs)).movedim(-2, head_axis - 1)
+    if how.head_axes:
+        group = x.shape[head_axis] // runs[-1]
+        run_of_head = [run for run in range(len(runs) - 1) for _ in range(runs[run], runs[run + 1])]
+        table = table.index_select(head_axis - 1, torch.tensor(run_of_head, device=x.device))
+        table = table.repeat_interleave(group, head_axis - 1)
+    cos, sin = table.unbind(-2)
     if how.inverse:
         sin = -sin
-    pairs = table.shape[-1]
     if how.adjacent:
         a, b = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
         turned = torch.stack((a * cos - b * sin, b * cos + a * sin), dim=-1).flatten(-2)

@@ -27,12 +27,10 @@ def supports(dtype: torch.dtype) -> bool:
 
 
 def prepare(job: Job) -> Launch:
-    how, norm = job.how, job.weight_dtype is not None
-    dim = 2 * job.pairs if job.inplace and not norm else how.head_dim
+    how, dim, norm = job.how, job.width, job.weight_dtype is not None
     weight_kind = _KINDS[job.weight_dtype or job.dtype]
-    rotate = compile_variant(
-        loops.rotate, _KINDS[job.dtype], weight_kind, dim, job.pairs, how.adjacent, norm, job.backward
-    )
+    variant = _KINDS[job.dtype], weight_kind, dim, job.pairs, how.adjacent, norm, job.backward, *how.runs()
+    rotate = compile_variant(loops.rotate, *variant)
 
     tokens = job.batch * job.seq
     elements = tokens * sum(job.heads) * dim

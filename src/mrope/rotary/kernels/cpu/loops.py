@@ -58,9 +58,10 @@ def _my_share(job: Any, count: int) -> range:
 
 
 def rotate(
-    kind: int, weight_kind: int, dim: int, pairs: int, adjacent: bool, norm: bool, backward: bool
+    kind: int, weight_kind: int, dim: int, pairs: int, adjacent: bool, norm: bool, backward: bool, *runs: int
 ) -> Source:
-    row_bytes = 8 * pairs
+    run_count, kv_heads = len(runs) - 1, runs[-1]
+    row_bytes = 8 * pairs * run_count
 
     def kernel(address: int) -> None:
         job = carray(pointer(address), 1, ROTATE)[0]
@@ -82,7 +83,7 @@ def rotate(
                 return join_pairs(x, a * cos + b * sin, b * cos - a * sin)
             return join_pairs(x, a * cos - b * sin, b * cos + a * sin)
 
-        def do_run(length: int, starts: Any, steps: Any, gain: Any, share: Any) -> Any:
+        def do_line(length: int, starts: Any, steps: Any, gain: Any, share: Any) -> Any:
             """Do evenly spaced heads, and return `share` plus theirs of the weight's gradient."""
             x_at, out_at, grad_at, table_at = starts
             next_scale = inverse_rms(x_at) if norm else float32(1)
@@ -103,27 +104,29 @@ def rotate(
                 out_at, grad_at, table_at = out_at + steps[1], grad_at + steps[2], table_at + steps[3]
             return share
 
-        def do_tile(block: int, side: int, batch: int, step: int, tokens: int) -> None:
-            heads = job.heads[side]
-            x = _walk(job.x[side], job.x_strides[side], batch, step)
-            out = _walk(job.out[side], job.out_strides[side], batch, step)
-            grad = _walk(job.grad[side], job.grad_strides[side], batch, step)
-            table = (job.table + (batch * job.table_rows + step) * row_bytes, row_bytes, 0)
+        def do_tile(block: int, side: int, run: int, batch: int, step: int, tokens: int) -> None:
+            group = job.heads[side] // kv_heads
+            first, heads = runs[run] * group, (runs[run + 1] - runs[run]) * group
+            x = _walk(job.x[side], job.x_strides[side], batch, step, first)
+            out = _walk(job.out[side], job.out_strides[side], batch, step, first)
+            grad = _walk(job.grad[side], job.grad_strides[side], batch, step, first)
+            table = (job.table + (batch * job.table_rows + step) * row_bytes + run * 4 * pairs, row_bytes, 0)
             # Go through memory in order, whether a token's heads or a head's tokens lie together.
             by_token = heads > 1 and (x[_HEAD] < x[_SEQ] or tokens == 1)
-            outer, inner, runs, length = (
+            outer, inner, lines, length = (
                 (_SEQ, _HEAD, tokens, heads) if by_token else (_HEAD, _SEQ, heads, tokens)
             )
+            steps = x[inner], out[inner], grad[inner], table[inner]
             gain = load_head(job.weight[side], weight_kind) + offset if norm else zeros(dim, pairs)
             share = zeros(dim, pairs)
-            for run in range(runs):
+            for line in range(lines):
                 starts = (
-                    x[0] + run * x[outer],
-                    out[0] + run * out[outer],
-                    grad[0] + run * grad[outer],
-                    table[0] + run * table[outer],
+                    x[0] + line * x[outer],
+                    out[0] + line * out[outer],
+                    grad[0] + line * grad[outer],
+                    table[0] + line * table[outer],
                 )
-                share = do_run(length, starts, (x[inner], out[inner], grad[inner], table[inner]), gain, share)
+                share = do_line(length, starts, steps, gain, share)
             if backward:
                 share_at = job.shares + (2 * block + side) * 4 * dim
                 store(share_at, load_head(share_at, FLOAT32) + share, FLOAT32, dim, pairs, adjacent)
@@ -134,16 +137,18 @@ def rotate(
                 batch, step = divmod(token, job.seq)
                 tokens = min(_TILE, end - token, job.seq - step)
                 for side in range(2):
-                    do_tile(block, side, batch, step, tokens)
+                    for run in range(run_count):
+                        do_tile(block, side, run, batch, step, tokens)
                 token += tokens
 
     return kernel
 
 
 @register_jitable(forceinline=True)
-def _walk(address: int, strides: Any, batch: int, step: int) -> tuple[int, int, int]:
+def _walk(address: int, strides: Any, batch: int, step: int, head: int) -> tuple[int, int, int]:
     """Where a tile starts, and its strides by token and by head."""
-    return address + batch * strides[_BATCH] + step * strides[_SEQ], strides[_SEQ], strides[_HEAD]
+    start = address + batch * strides[_BATCH] + step * strides[_SEQ] + head * strides[_HEAD]
+    return start, strides[_SEQ], strides[_HEAD]
 
 
 def add_shares(weight_kind: int, dim: int) -> Source:

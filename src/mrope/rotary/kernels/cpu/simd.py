@@ -104,7 +104,7 @@ def _store_range(builder: Any, address: Any, kind: int, start: int, end: int, ch
             bits = builder.bitcast(chunk, _WORDS)
             odd = builder.and_(builder.lshr(bits, _WORDS(16)), _WORDS(1))
             rounded = builder.add(builder.add(bits, _WORDS(0x7FFF)), odd)
-            # The carry could turn a NaN into a number. Arithmetic leaves NaNs quiet, so their top half will do.
+            # The carry could turn a NaN into a number. Arithmetic leaves it quiet, so its top half will do.
             rounded = builder.select(builder.fcmp_unordered("uno", chunk, chunk), bits, rounded)
             chunk = builder.trunc(builder.lshr(rounded, _WORDS(16)), ir.VectorType(_I16, _LANES))
         elif kind == FLOAT16:

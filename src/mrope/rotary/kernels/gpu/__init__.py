@@ -51,10 +51,9 @@ def tiling(job: Job, lanes: int) -> tuple[int, int, int]:
 
 
 def prepare(job: Job) -> Launch:
-    dim, norm = job.how.head_dim, job.weight_dtype is not None
-    rest = 0 if job.inplace and not norm else dim - 2 * job.pairs
-    lanes, rest_lanes = triton.next_power_of_2(job.pairs), triton.next_power_of_2(rest)
-    warps, rows, most_programs = tiling(job, max(lanes, rest_lanes // 2))
+    how, dim, norm = job.how, job.width, job.weight_dtype is not None
+    lanes = triton.next_power_of_2(dim // 2)
+    warps, rows, most_programs = tiling(job, lanes)
     group = math.gcd(rows, *job.heads)
     q_groups, k_groups = (heads // group for heads in job.heads)
     tokens = job.batch * job.seq
@@ -62,11 +61,13 @@ def prepare(job: Job) -> Launch:
     programs = tiles * (q_groups + k_groups)
     strides = [stride for strides in job.strides for stride in strides] + [0] * (0 if job.backward else 6)
     unit = math.gcd(_VECTOR_BYTES // job.dtype.itemsize, dim, *strides)
+    later_runs = how.runs()[1:]  # padded below with the end, which no head reaches
     rotate = Kernel(
         device.rotate, job.device, programs, warps,
-        tokens, job.seq, job.table_rows, -1.0 if job.how.inverse else 1.0, float(job.how.eps), float(job.how.offset),
+        tokens, job.seq, job.table_rows, -1.0 if how.inverse else 1.0, float(how.eps), float(how.offset),
         *(stride // unit for stride in strides),
-        unit, q_groups, k_groups, group, rows, dim, job.pairs, job.how.adjacent, lanes, rest_lanes, norm, job.backward,
+        unit, q_groups, k_groups, group, rows, dim, job.pairs, how.adjacent, lanes, norm, job.backward,
+        len(later_runs), *(later_runs + later_runs[-1:] * 2)[:3],
     )  # fmt: skip
     if not job.backward:
         absent = (None,) * (2 if norm else 4)
@@ -102,16 +103,5 @@ def _table_kernel(
     """`dtype` only keeps apart kernels that were compiled for different ids."""
     lanes = triton.next_power_of_2(pairs)
     rows, tokens = max(1, 256 // lanes), shape[1] * shape[2]
-    return Kernel(
-        device.tabulate,
-        on,
-        triton.cdiv(tokens, rows),
-        4,
-        tokens,
-        shape[2],
-        *strides,
-        amplitude,
-        pairs,
-        lanes,
-        rows,
-    )
+    arguments = tokens, shape[2], *strides, amplitude, pairs, lanes, rows
+    return Kernel(device.tabulate, on, triton.cdiv(tokens, rows), 4, *arguments)

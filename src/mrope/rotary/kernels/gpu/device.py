@@ -11,7 +11,12 @@ _STRIDES = [
 
 
 @triton.jit
-def _locate(place, q, q_batch, q_seq, q_head, k, k_batch, k_seq, k_head, STRIDE_UNIT: tl.constexpr):
+def _locate(
+    place: tl.tuple,
+    q: tl.tensor, q_batch: tl.tensor, q_seq: tl.tensor, q_head: tl.tensor,
+    k: tl.tensor, k_batch: tl.tensor, k_seq: tl.tensor, k_head: tl.tensor,
+    STRIDE_UNIT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Where each head of a tile starts."""
     in_q, batch, step, head = place
     units = batch * tl.where(in_q, q_batch, k_batch) + step * tl.where(in_q, q_seq, k_seq)
@@ -19,70 +24,64 @@ def _locate(place, q, q_batch, q_seq, q_head, k, k_batch, k_seq, k_head, STRIDE_
 
 
 @triton.jit
+def _halves(DIM: tl.constexpr, PAIRS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    """Each lane's two channels. Those that do not turn are paired up too, so that all share one layout."""
+    lane = tl.arange(0, LANES)[None, :]
+    if 2 * PAIRS == DIM:
+        first, second = lane, lane + PAIRS
+    else:
+        first, second = (
+            lane + tl.where(lane < PAIRS, 0, PAIRS),
+            lane + tl.where(lane < PAIRS, PAIRS, DIM // 2),
+        )
+    return first, second, lane < DIM // 2
+
+
+@triton.jit
 def _load_heads(
-    start,
-    live,
-    DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
-    ADJACENT: tl.constexpr,
-    LANES: tl.constexpr,
-    REST_LANES: tl.constexpr,
-):
-    """For a column of heads: each pair's first and second channel, and the channels that do not turn."""
+    start: tl.tensor, live: tl.tensor,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, LANES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """For a column of heads: each pair's first and second channel."""
     if ADJACENT:
         channel = tl.arange(0, 2 * LANES)[None, :]
-        both = tl.load(start + channel, live & (channel < 2 * PAIRS), other=0.0).to(tl.float32)
+        both = tl.load(start + channel, live & (channel < DIM), other=0.0)
         a, b = tl.split(tl.reshape(both, (both.shape[0], LANES, 2)))
     else:
-        pair = tl.arange(0, LANES)[None, :]
-        a = tl.load(start + pair, live & (pair < PAIRS), other=0.0).to(tl.float32)
-        b = tl.load(start + PAIRS + pair, live & (pair < PAIRS), other=0.0).to(tl.float32)
-    if REST_LANES:
-        channel = 2 * PAIRS + tl.arange(0, REST_LANES)[None, :]
-        rest = tl.load(start + channel, live & (channel < DIM), other=0.0).to(tl.float32)
-    else:
-        rest = tl.zeros((a.shape[0], 1), tl.float32)
-    return a, b, rest
+        first, second, used = _halves(DIM, PAIRS, LANES)
+        a, b = tl.load(start + first, live & used, other=0.0), tl.load(start + second, live & used, other=0.0)
+    return a.to(tl.float32), b.to(tl.float32)
 
 
 @triton.jit
 def _store_heads(
-    start,
-    live,
-    a,
-    b,
-    rest,
-    DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
-    ADJACENT: tl.constexpr,
-    LANES: tl.constexpr,
-    REST_LANES: tl.constexpr,
-):
+    start: tl.tensor, live: tl.tensor, a: tl.tensor, b: tl.tensor,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     if ADJACENT:
         channel = tl.arange(0, 2 * LANES)[None, :]
-        tl.store(
-            start + channel, tl.reshape(tl.join(a, b), (a.shape[0], 2 * LANES)), live & (channel < 2 * PAIRS)
-        )
+        tl.store(start + channel, tl.reshape(tl.join(a, b), (a.shape[0], 2 * LANES)), live & (channel < DIM))
     else:
-        pair = tl.arange(0, LANES)[None, :]
-        tl.store(start + pair, a, live & (pair < PAIRS))
-        tl.store(start + PAIRS + pair, b, live & (pair < PAIRS))
-    if REST_LANES:
-        channel = 2 * PAIRS + tl.arange(0, REST_LANES)[None, :]
-        tl.store(start + channel, rest, live & (channel < DIM))
+        first, second, used = _halves(DIM, PAIRS, LANES)
+        tl.store(start + first, a, live & used)
+        tl.store(start + second, b, live & used)
 
 
 @triton.jit
-def _mean(paired, rest, DIM: tl.constexpr, REST_LANES: tl.constexpr):
-    total = tl.sum(paired, axis=1, keep_dims=True)
-    if REST_LANES:
-        total += tl.sum(rest, axis=1, keep_dims=True)
-    return total * (1.0 / DIM)
+def _turn(
+    a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, DIM: tl.constexpr, PAIRS: tl.constexpr
+) -> tl.tuple:
+    new_a, new_b = a * cos - b * sin, b * cos + a * sin
+    if 2 * PAIRS < DIM:
+        turns = tl.arange(0, a.shape[1])[None, :] < PAIRS
+        new_a, new_b = tl.where(turns, new_a, a), tl.where(turns, new_b, b)
+    return new_a, new_b
 
 
 @triton.jit(do_not_specialize=["tokens", "seq", "table_rows", *_STRIDES])
 def rotate(
-    q, k, table, q_weight, k_weight, q_grad, k_grad, q_out, k_out, shares,
+    q: tl.tensor, k: tl.tensor, table: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor,
+    q_grad: tl.tensor, k_grad: tl.tensor, q_out: tl.tensor, k_out: tl.tensor, shares: tl.tensor,
     tokens: tl.int32, seq: tl.int32, table_rows: tl.int32,
     sine_sign: tl.float32, eps: tl.float32, offset: tl.float32,
     q_batch: tl.int64, q_seq: tl.int64, q_head: tl.int64,
@@ -93,10 +92,10 @@ def rotate(
     k_grad_batch: tl.int64, k_grad_seq: tl.int64, k_grad_head: tl.int64,
     STRIDE_UNIT: tl.constexpr, Q_GROUPS: tl.constexpr, K_GROUPS: tl.constexpr,
     GROUP: tl.constexpr, ROWS: tl.constexpr,
-    DIM: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr,
-    LANES: tl.constexpr, REST_LANES: tl.constexpr,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, LANES: tl.constexpr,
     NORM: tl.constexpr, BACKWARD: tl.constexpr,
-):  # fmt: skip
+    RUNS: tl.constexpr, SECOND_RUN: tl.constexpr, THIRD_RUN: tl.constexpr, FOURTH_RUN: tl.constexpr,
+) -> None:  # fmt: skip
     """A program takes one group of heads, all in q or all in k, through tiles of ROWS // GROUP tokens.
 
     Strides count in STRIDE_UNIT elements, which tells the compiler how wide an access may be. Going backward,
@@ -109,13 +108,17 @@ def rotate(
     row = tl.arange(0, ROWS)[:, None]
     head = tl.where(in_q, group, group - Q_GROUPS) * GROUP + row % GROUP
     pair = tl.arange(0, LANES)[None, :]
+    if RUNS > 1:
+        kv_head = tl.where(in_q, head * K_GROUPS // max(Q_GROUPS, 1), head)
+        run = (kv_head >= SECOND_RUN).to(tl.int32) + (kv_head >= THIRD_RUN) + (kv_head >= FOURTH_RUN)
+        table += run * PAIRS
 
     if NORM:
         weight = tl.where(in_q, q_weight, k_weight) + row * 0
-        gain_a, gain_b, gain_rest = _load_heads(weight, row >= 0, DIM, PAIRS, ADJACENT, LANES, REST_LANES)
-        gain_a, gain_b, gain_rest = gain_a + offset, gain_b + offset, gain_rest + offset
+        gain_a, gain_b = _load_heads(weight, row >= 0, DIM, PAIRS, ADJACENT, LANES)
+        gain_a, gain_b = gain_a + offset, gain_b + offset
     if BACKWARD:
-        share_a, share_b, share_rest = tl.zeros_like(gain_a), tl.zeros_like(gain_b), tl.zeros_like(gain_rest)
+        share_a, share_b = tl.zeros_like(gain_a), tl.zeros_like(gain_b)
 
     TOKENS: tl.constexpr = ROWS // GROUP
     first = tile * TOKENS
@@ -126,60 +129,52 @@ def rotate(
         step = token - batch * seq
         place = (in_q, batch.to(tl.int64), step.to(tl.int64), head.to(tl.int64))
         start = _locate(place, q, q_batch, q_seq, q_head, k, k_batch, k_seq, k_head, STRIDE_UNIT)
-        a, b, rest = _load_heads(start, live, DIM, PAIRS, ADJACENT, LANES, REST_LANES)
+        a, b = _load_heads(start, live, DIM, PAIRS, ADJACENT, LANES)
         if BACKWARD:
             start = _locate(
                 place, q_grad, q_grad_batch, q_grad_seq, q_grad_head,
                 k_grad, k_grad_batch, k_grad_seq, k_grad_head, STRIDE_UNIT,
             )  # fmt: skip
-            grad_a, grad_b, grad_rest = _load_heads(start, live, DIM, PAIRS, ADJACENT, LANES, REST_LANES)
-        angle = table + (batch * table_rows + step).to(tl.int64) * (2 * PAIRS) + pair
+            grad_a, grad_b = _load_heads(start, live, DIM, PAIRS, ADJACENT, LANES)
+        angle = table + (batch * table_rows + step).to(tl.int64) * (2 * RUNS * PAIRS) + pair
         cos = tl.load(angle, live & (pair < PAIRS), other=0.0)
-        sin = tl.load(angle + PAIRS, live & (pair < PAIRS), other=0.0) * sine_sign
+        sin = tl.load(angle + RUNS * PAIRS, live & (pair < PAIRS), other=0.0) * sine_sign
 
         if NORM:
-            scale = tl.where(live, tl.rsqrt(_mean(a * a + b * b, rest * rest, DIM, REST_LANES) + eps), 0.0)
-            a, b, rest = a * scale, b * scale, rest * scale
+            mean_square = tl.sum(a * a + b * b, axis=1, keep_dims=True) * (1.0 / DIM)
+            scale = tl.where(live, tl.rsqrt(mean_square + eps), 0.0)
+            a, b = a * scale, b * scale
         if BACKWARD:
-            grad_a, grad_b = grad_a * cos + grad_b * sin, grad_b * cos - grad_a * sin
-            share_a, share_b, share_rest = (
-                share_a + grad_a * a,
-                share_b + grad_b * b,
-                share_rest + grad_rest * rest,
-            )
-            grad_a, grad_b, grad_rest = grad_a * gain_a, grad_b * gain_b, grad_rest * gain_rest
-            along = _mean(grad_a * a + grad_b * b, grad_rest * rest, DIM, REST_LANES)
-            a, b, rest = (
-                (grad_a - a * along) * scale,
-                (grad_b - b * along) * scale,
-                (grad_rest - rest * along) * scale,
-            )
+            grad_a, grad_b = _turn(grad_a, grad_b, cos, -sin, DIM, PAIRS)
+            share_a, share_b = share_a + grad_a * a, share_b + grad_b * b
+            grad_a, grad_b = grad_a * gain_a, grad_b * gain_b
+            along = tl.sum(grad_a * a + grad_b * b, axis=1, keep_dims=True) * (1.0 / DIM)
+            a, b = (grad_a - a * along) * scale, (grad_b - b * along) * scale
         else:
             if NORM:
-                a, b, rest = a * gain_a, b * gain_b, rest * gain_rest
-            a, b = a * cos - b * sin, b * cos + a * sin
+                a, b = a * gain_a, b * gain_b
+            a, b = _turn(a, b, cos, sin, DIM, PAIRS)
 
         start = _locate(
             place, q_out, q_out_batch, q_out_seq, q_out_head,
             k_out, k_out_batch, k_out_seq, k_out_head, STRIDE_UNIT,
         )  # fmt: skip
-        _store_heads(start, live, a, b, rest, DIM, PAIRS, ADJACENT, LANES, REST_LANES)
+        _store_heads(start, live, a, b, DIM, PAIRS, ADJACENT, LANES)
         first += tl.num_programs(0) // (Q_GROUPS + K_GROUPS) * TOKENS
 
     if BACKWARD:
         only = tl.zeros((1, 1), tl.int64)
-        _store_heads(
-            shares + (only + tl.program_id(0)) * DIM, only == 0,
-            tl.sum(share_a, 0, keep_dims=True), tl.sum(share_b, 0, keep_dims=True), tl.sum(share_rest, 0, keep_dims=True),
-            DIM, PAIRS, ADJACENT, LANES, REST_LANES,
-        )  # fmt: skip
+        share_a, share_b = tl.sum(share_a, 0, keep_dims=True), tl.sum(share_b, 0, keep_dims=True)
+        start = shares + (only + tl.program_id(0)) * DIM
+        _store_heads(start, only == 0, share_a, share_b, DIM, PAIRS, ADJACENT, LANES)
 
 
 @triton.jit(do_not_specialize=["programs"])
 def add_shares(
-    shares, q_weight_grad, k_weight_grad, programs: tl.int32,
-    Q_GROUPS: tl.constexpr, K_GROUPS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
-):  # fmt: skip
+    shares: tl.tensor, q_weight_grad: tl.tensor, k_weight_grad: tl.tensor, programs: tl.int32,
+    Q_GROUPS: tl.constexpr, K_GROUPS: tl.constexpr,
+    DIM: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
     """Sum the programs' shares in a fixed order; atomics would give other digits on each run."""
     channel = tl.program_id(0) // 2 * LANES + tl.arange(0, LANES)
     in_q = tl.program_id(0) % 2 == 0
@@ -198,10 +193,10 @@ def add_shares(
     do_not_specialize_on_alignment=["ids"],
 )
 def tabulate(
-    ids, rates, table, tokens: tl.int32, seq: tl.int32,
+    ids: tl.tensor, rates: tl.tensor, table: tl.tensor, tokens: tl.int32, seq: tl.int32,
     ids_row: tl.int64, ids_batch: tl.int64, ids_seq: tl.int64, amplitude: tl.float32,
     PAIRS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     pair = tl.arange(0, LANES)[None, :]
     live = (token < tokens) & (pair < PAIRS)
