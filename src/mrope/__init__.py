@@ -4,6 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from mrope.analysis.bench import bench as bench
+    from mrope.analysis.explain import explain as explain
+    from mrope.analysis.identify import NotARotation as NotARotation
+    from mrope.analysis.identify import identify as identify
+    from mrope.analysis.spectrum import compare as compare
+    from mrope.analysis.spectrum import spectrum as spectrum
+    from mrope.analysis.trace import trace as trace
+    from mrope.analysis.verify import verify as verify
+    from mrope.analysis.verify import verify_outputs as verify_outputs
+    from mrope.analysis.verify import write_probe as write_probe
     from mrope.integrations.collator import PackingCollator as PackingCollator
     from mrope.integrations.patching import patch as patch
     from mrope.integrations.patching import unpatch as unpatch
@@ -33,6 +43,12 @@ _ROOMS = {
     "integrations.collator": ("PackingCollator",),
     "integrations.patching": ("patch", "unpatch"),
     "integrations.streaming": ("StreamingCache",),
+    "analysis.bench": ("bench",),
+    "analysis.explain": ("explain",),
+    "analysis.identify": ("NotARotation", "identify"),
+    "analysis.spectrum": ("compare", "spectrum"),
+    "analysis.trace": ("trace",),
+    "analysis.verify": ("verify", "verify_outputs", "write_probe"),
 }
 _ROOM_OF = {name: room for room, names in _ROOMS.items() for name in names}
 __all__ = sorted(_ROOM_OF)

@@ -1,0 +1,54 @@
+"""The spec that a user means, and its pairs as letters and channels."""
+
+from itertools import groupby, pairwise
+
+from mrope.schemes import Scheme, load
+from mrope.spec import AXIS_NAMES, UNROTATED, Pairing, Spec
+from mrope.spec.numbers import whole
+
+# Okabe and Ito's palette, whose colours stay apart under each common kind of colour blindness.
+COLOURS = {"t": "#D55E00", "h": "#0072B2", "w": "#009E73", UNROTATED: "#999999"}
+LONG_NAMES = {"t": "time", "h": "height", "w": "width"}
+
+
+def scheme_of(model: object) -> Scheme:
+    """Like `load`, which does not take a bare `Spec`."""
+    return Scheme(model) if isinstance(model, Spec) else load(model)
+
+
+def spec_of(model: object, vision: bool = False, length: int | None = None) -> Spec:
+    """The language model's spec or the vision tower's, with the frequencies of a call of `length` steps."""
+    scheme = scheme_of(model)
+    spec = scheme.vision if vision else scheme.text
+    if spec is None:
+        raise ValueError("this model has no vision tower with rotary embeddings")
+    return spec if length is None else spec.at_length(whole("length", length, 1, 2**53))
+
+
+def letters(spec: Spec) -> list[str]:
+    """The axis of each pair, or "-" if it never turns: one row, or under `by_head` one for each KV head."""
+    rows = [head * len(spec.axes) for head in spec.head_axes] or [[AXIS_NAMES[axis] for axis in spec.axes]]
+    return [
+        "".join(
+            name if frequency else UNROTATED for name, frequency in zip(row, spec.frequencies, strict=True)
+        )
+        for row in rows
+    ]
+
+
+def channels(pairing: Pairing, pairs: int) -> list[tuple[int, int]]:
+    return [(pair, pair + pairs) if pairing == "half" else (2 * pair, 2 * pair + 1) for pair in range(pairs)]
+
+
+def allocation_name(spec: Spec) -> str:
+    """The usual name for how `spec` shares its pairs among the axes. A spec itself keeps only its tables."""
+    if spec.head_axes:
+        return "by head"
+    turning = letters(spec)[0].replace(UNROTATED, "")
+    if len(set(turning)) < 2:
+        return "plain"
+    if len(list(groupby(turning))) > len(set(turning)):
+        return "interleaved" if len(set(turning[:3])) == len(set(turning)) else "mixed"
+    # A factor of two keeps the small steps of a per-pair scaling from passing for a table's restart.
+    restarts = any(0 < 2 * abs(before) < abs(after) for before, after in pairwise(spec.frequencies))
+    return "axial" if restarts else "chunked"

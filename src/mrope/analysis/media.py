@@ -1,0 +1,148 @@
+"""The size of an image or video file, and the patch grid that a model's processor makes of that size."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mrope.analysis.checkpoints import Checkpoint
+from mrope.analysis.words import cause_of
+from mrope.integrations.support import require_transformers
+
+_QWEN2 = {"patch_size": 14, "size": {"shortest_edge": 3136, "longest_edge": 12_845_056}}
+_QWEN3_IMAGE = {"patch_size": 16, "size": {"shortest_edge": 65_536, "longest_edge": 16_777_216}}
+_QWEN3_VIDEO = {"patch_size": 16, "size": {"shortest_edge": 4096, "longest_edge": 25_165_824}}
+_QWEN2_VL = {"image": ("Qwen2VLImageProcessor", _QWEN2), "video": ("Qwen2VLVideoProcessor", _QWEN2)}
+_QWEN3_VL = {
+    "image": ("Qwen2VLImageProcessor", _QWEN3_IMAGE),
+    "video": ("Qwen3VLVideoProcessor", _QWEN3_VIDEO),
+}
+# The presets' processors as published. The classes' own defaults are far from these.
+_PUBLISHED = {
+    "qwen2_vl": _QWEN2_VL,
+    "qwen2_5_vl": _QWEN2_VL,
+    "qwen2_5_omni": _QWEN2_VL,
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_5": _QWEN3_VL,
+}
+_USE_GRID = "give a checkpoint that has its processor's files, or sizes in tokens such as grid:9x16"
+
+
+@dataclass(frozen=True)
+class Footage:
+    """A size in pixels. An image has no frames."""
+
+    width: int
+    height: int
+    frames: int = 0
+    fps: float = 0.0
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A video's (t, h, w) in patches, the seconds that each t stands for, and the time at its middle."""
+
+    grid: list[int]
+    seconds: float
+    stamps: list[float]
+
+
+def read_footage(path: Path) -> Footage:
+    """Only headers are read, and a video's packets where its header does not count them."""
+    require_transformers()
+    try:
+        import av
+        from PIL import ExifTags, Image
+    except ImportError as error:
+        raise ImportError("image and video files need: pip install 'mrope[hf]'") from error
+    try:
+        if path.suffix.lower() in Image.registered_extensions().keys() - {".mpg", ".mpeg"}:
+            with Image.open(path) as image:
+                sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+                return Footage(image.height, image.width) if sideways else Footage(image.width, image.height)
+        # FFmpeg would follow a playlist to other files or to the network, so it gets this file and no protocol.
+        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+            for stream in container.streams.video[:1]:
+                frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
+                if frames and stream.width and (rate := stream.average_rate or stream.guessed_rate):
+                    return Footage(stream.width, stream.height, frames, float(rate))
+    except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
+        raise ValueError(f"the file is no image or video that can be read ({cause_of(error)})") from error
+    raise ValueError("the file has no video frames")
+
+
+class Processor:
+    """Runs the model's own processor on the meta device, where tensors have shapes and no pixels."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def image_grid(self, image: Footage) -> list[int]:
+        processor = self._images
+        with _refusals():
+            made = processor(_blank(3, image.height, image.width), input_data_format="channels_first")
+        grid: list[int] = made["image_grid_thw"][0].tolist()
+        return grid
+
+    def sample_video(self, video: Footage, fps: float) -> Sampled:
+        from transformers.video_utils import VideoMetadata
+
+        processor = self._videos
+        metadata = VideoMetadata(video.frames, video.fps, video.width, video.height, video.frames / video.fps)
+        # ERNIE's processor paints timestamps on the frames, which changes no size and needs pixels.
+        unpainted = {"draw_on_frames": False} if hasattr(processor, "draw_on_frames") else {}
+        with _refusals():
+            made = processor(
+                _blank(video.frames, 3, video.height, video.width),
+                video_metadata=metadata,
+                fps=fps,
+                do_sample_frames=True,
+                return_metadata=True,
+                input_data_format="channels_first",
+                **unpainted,
+            )
+        metadata, depth = made["video_metadata"][0], processor.temporal_patch_size
+        times = [int(index) / video.fps for index in metadata.frames_indices]
+        stamps = [(times[at] + times[at : at + depth][-1]) / 2 for at in range(0, len(times), depth)]
+        # The Omni processors go by the rate that was asked for, and the others by the one that came out.
+        rate = fps if "omni" in self._checkpoint.family else metadata.sampled_fps
+        return Sampled(made["video_grid_thw"][0].tolist(), depth / rate, stamps)
+
+    @cached_property
+    def _images(self) -> Any:
+        return self._load("image", "AutoImageProcessor")
+
+    @cached_property
+    def _videos(self) -> Any:
+        return self._load("video", "AutoVideoProcessor")
+
+    def _load(self, kind: str, auto: str) -> Any:
+        checkpoint, transformers = self._checkpoint, require_transformers()
+        if checkpoint.preset and checkpoint.family in _PUBLISHED:
+            name, settings = _PUBLISHED[checkpoint.family][kind]
+            return getattr(transformers, name)(**copy.deepcopy(settings))
+        if checkpoint.home is None:
+            raise ValueError(f"this model's {kind} processor is not known; {_USE_GRID}")
+        try:
+            return getattr(transformers, auto).from_pretrained(checkpoint.home, trust_remote_code=False)
+        except Exception as error:  # A missing or broken file shows as one of many errors.
+            raise ValueError(
+                f"no {kind} processor could be loaded; {_USE_GRID} ({cause_of(error)})"
+            ) from error
+
+
+def _blank(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.uint8, device="meta")
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"the model's processor refuses it ({cause_of(error)})") from error

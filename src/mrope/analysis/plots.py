@@ -1,0 +1,191 @@
+"""Matplotlib figures of what a layout does. They need `pip install mrope[plot]`, and no display."""
+
+import io
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mrope.analysis.files import PICTURES, FilePath, check_target, write_whole
+from mrope.analysis.layout import COLOURS, LONG_NAMES, letters
+from mrope.analysis.spectrum import MAX_COMPARED, Spectrum, period, spectrum
+from mrope.analysis.words import figure as number
+from mrope.analysis.words import printable
+from mrope.spec import AXIS_NAMES, Spec
+from mrope.spec.numbers import whole
+
+try:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise ImportError("plots need Matplotlib; install it with: pip install 'mrope[plot]'") from error
+
+if TYPE_CHECKING:
+    from mrope.positions.result import Positions
+
+MAX_DISTANCE, MAX_SIDE, MAX_TOKENS = 100_000, 512, 2**22
+_MARKERS = {"t": "o", "h": "s", "w": "^"}  # So that the axes stay apart in grey, too.
+_LONGEST_TITLE = 40
+
+# One model, or several under their titles. A model is a Spec, or anything that `load` takes.
+Models = object
+
+
+def periods(models: Models) -> Figure:
+    """Each pair's period, coloured by its axis, above the strip of pairs."""
+    spectra = _spectra(models)
+    figure, panels = _grid(spectra, 2, 3.6, sharex="col", sharey="row", height_ratios=[12, 1])
+    for (dots, strip), each in zip(panels.T, spectra.values(), strict=True):
+        frequencies = each.spec.frequencies
+        for order, band in enumerate(each.bands):
+            pairs = sorted({i for row in each.letters for i, name in enumerate(row) if name == band.axis})
+            # Under by_head the axes have the same periods, so each is drawn smaller than the one beneath it.
+            size = 7 - 2.5 * order if each.spec.head_axes else 4.5
+            steps = [period(frequencies[pair]) for pair in pairs]
+            label = f"{_axis_label(band.axis, each)}: {number(band.shortest)} to {number(band.longest)}"
+            dots.plot(
+                pairs, steps, _MARKERS[band.axis], color=COLOURS[band.axis], markersize=size, label=label
+            )
+        dots.set_yscale("log")
+        dots.grid(axis="y", color="0.9")
+        if each.bands:
+            dots.legend(loc="best", frameon=False, handletextpad=0.1, borderaxespad=0.2, fontsize=9)
+        cells = [[_rgb(COLOURS[name]) for name in row] for row in each.letters]
+        strip.imshow(np.array(cells, np.uint8), aspect="auto", interpolation="nearest")
+        strip.set(xlabel="pair", yticks=[], xlim=(-1.5, len(frequencies) + 0.5))
+        strip.spines[:].set_visible(False)
+        strip.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panels[0, 0].set_ylabel("period (steps for a full circle)")
+    return figure
+
+
+def similarity(models: Models, distance: int = 1000) -> Figure:
+    """For each axis, how much a vector resembles itself moved along it, over that axis's own pairs."""
+    steps = np.arange(whole("distance", distance, 2, MAX_DISTANCE) + 1)
+    spectra = _spectra(models)
+    names = [name for name in AXIS_NAMES if any(name in "".join(each.letters) for each in spectra.values())]
+    figure, panels = _grid(spectra, max(len(names), 1), 1.3 + 1.25 * len(names), sharex=True, sharey=True)
+    for column, each in zip(panels.T, spectra.values(), strict=True):
+        bands = {band.axis: band for band in each.bands}
+        for panel, name in zip(column, names, strict=False):
+            panel.axhline(0, color="0.8", linewidth=0.8)
+            if (band := bands.get(name)) is None:
+                panel.text(0.5, 0.6, f"no pair reads {name}", transform=panel.transAxes, ha="center")
+                continue
+            rates = _frequencies(each.spec, name)
+            panel.plot(steps, _summed_cosines(rates, steps) / len(rates), color=COLOURS[name], linewidth=0.8)
+            panel.text(0.01, 0.04, _axis_label(name, each), transform=panel.transAxes, color=COLOURS[name])
+            if band.longest <= distance:
+                panel.axvline(band.longest, color="0.3", linestyle=":", linewidth=1)
+                panel.annotate(
+                    "longest period", (band.longest, 1), (4, -6), textcoords="offset points", size=9
+                )
+        column[-1].set(xlabel="distance along the axis (steps)", xlim=(0, distance), ylim=(-1, 1.1))
+    figure.supylabel("similarity (mean cosine of the axis's pairs)", fontsize=10)
+    return figure
+
+
+def frame(models: Models, height: int = 33, width: int = 33) -> Figure:
+    """How much the middle token of a frame resembles a copy of itself at every other place in the frame."""
+    rows, columns = (
+        np.arange(whole(name, side, 1, MAX_SIDE)) - side // 2
+        for name, side in (("height", height), ("width", width))
+    )
+    spectra = _spectra(models)
+    maps = []
+    for each in spectra.values():
+        down, across = (
+            _summed_cosines(_frequencies(each.spec, name), offsets) - len(_frequencies(each.spec, name))
+            for name, offsets in (("h", rows), ("w", columns))
+        )
+        maps.append(1 + (down[:, None] + across) / len("".join(each.letters)))
+    figure, panels = _grid(spectra, 1, 3.8, sharey=True)
+    lowest = min(0.999, *(values.min() for values in maps))
+    edges = (columns[0] - 0.5, columns[-1] + 0.5, rows[-1] + 0.5, rows[0] - 0.5)
+    for panel, values in zip(panels[0], maps, strict=True):
+        image = panel.imshow(
+            values, cmap="cividis", vmin=lowest, vmax=1, extent=edges, interpolation="nearest"
+        )
+        panel.set_xlabel("w offset (tokens)")
+    panels[0, 0].set_ylabel("h offset (tokens)")
+    figure.colorbar(image, ax=panels, label="similarity (mean cosine of all pairs)")
+    return figure
+
+
+def ids(positions: "Positions", title: str = "") -> Figure:
+    """The t, h and w ids along the first row of `positions`, beside the token's index."""
+    rows = getattr(positions, "ids", None)
+    if rows is None or not rows.numel() or rows.shape[2] > MAX_TOKENS:
+        raise ValueError(f"positions must be Positions of 1 to {MAX_TOKENS:,} tokens; got {positions!r:.80}")
+    figure, panels = _grid({title: None}, len(rows), 1.2 + 1.1 * len(rows), 7.5, sharex=True, sharey=True)
+    for panel, name, values in zip(panels[:, 0], AXIS_NAMES, rows[:, 0].cpu().numpy(), strict=False):
+        marker = _MARKERS[name] if len(values) <= 150 else None
+        panel.plot(
+            values, color=COLOURS[name], drawstyle="steps-mid", linewidth=1, marker=marker, markersize=3
+        )
+        panel.set_ylabel(f"{name} ({LONG_NAMES[name]})" if len(rows) > 1 else "")
+        panel.grid(axis="y", color="0.9")
+    panel.set_xlabel("token index")
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    figure.supylabel("position id (steps)", fontsize=10)
+    return figure
+
+
+def save(figure: Figure, path: FilePath, *, overwrite: bool = False) -> None:
+    """Write a PNG or an SVG, as the name says. The file appears whole or not at all."""
+    target, content = check_target(path, PICTURES, overwrite), io.BytesIO()
+    figure.savefig(content, format=os.fspath(path)[-3:].lower(), dpi=120)
+    write_whole(target, content.getvalue())
+
+
+def _spectra(models: Models) -> dict[str, Spectrum]:
+    if not isinstance(models, Mapping):
+        models = {str(models) if isinstance(models, str | os.PathLike) else "": models}
+    elif "model_type" in models or "format" in models:
+        models = {"": models}
+    if not 0 < len(models) <= MAX_COMPARED:
+        raise ValueError(f"a figure shows 1 to {MAX_COMPARED} models; got {len(models)}")
+    return {title: spectrum(model) for title, model in models.items()}
+
+
+def _grid(
+    titles: Mapping[str, object], rows: int, height: float, width: float = 4.2, **options: Any
+) -> tuple[Figure, NDArray[Any]]:
+    """A column of panels for each title."""
+    figure = Figure((0.9 + width * len(titles), height), layout="constrained")
+    panels = figure.subplots(rows, len(titles), squeeze=False, **options)
+    for panel in panels.flat:
+        panel.spines[["top", "right"]].set_visible(False)
+    for panel, title in zip(panels[0], titles, strict=True):
+        _set_title(panel, printable(title))
+    return figure, panels
+
+
+def _set_title(panel: Axes, title: str) -> None:
+    short = title if len(title) <= _LONGEST_TITLE else "..." + title[3 - _LONGEST_TITLE :]
+    panel.set_title(short, fontsize=11, parse_math=False, usetex=False)
+
+
+def _axis_label(name: str, each: Spectrum) -> str:
+    return f"{name} ({LONG_NAMES[name]})" if each.spec.axes_read != "t" else "position"
+
+
+def _frequencies(spec: Spec, axis: str) -> list[float]:
+    """Those of all pairs that read `axis`, in all KV heads."""
+    pairs = (pair for row in letters(spec) for pair in zip(row, spec.frequencies, strict=True))
+    return [frequency for name, frequency in pairs if name == axis]
+
+
+def _summed_cosines(frequencies: list[float], steps: NDArray[Any]) -> NDArray[Any]:
+    total = np.zeros(len(steps))
+    for frequency, count in zip(*np.unique(frequencies, return_counts=True), strict=True):
+        total += count * np.cos(frequency * steps)
+    return total
+
+
+def _rgb(colour: str) -> list[int]:
+    return list(bytes.fromhex(colour[1:]))

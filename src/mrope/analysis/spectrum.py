@@ -1,0 +1,124 @@
+"""`spectrum` and `compare`: the periods that each axis gets, and what follows from them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from mrope.analysis.layout import LONG_NAMES, allocation_name, letters, scheme_of, spec_of
+from mrope.analysis.words import figure
+from mrope.schemes import Scheme
+from mrope.spec import AXIS_NAMES, Spec
+
+MAX_COMPARED = 8
+_FRAME_SIDE = 64  # In tokens: about 2,000 pixels, which few images exceed.
+
+
+@dataclass(frozen=True)
+class Band:
+    """The pairs of one axis. Periods are in steps of that axis.
+
+    `gap` is the widest stretch, by ratio, of the whole head's range of periods in which this axis has no pair.
+    """
+
+    axis: str
+    pairs: int
+    shortest: float
+    longest: float
+    gap: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """`letters` has each pair's axis, in one row or one for each KV head. `notes` say what the bands mean."""
+
+    spec: Spec
+    allocation: str
+    letters: list[str]
+    bands: list[Band]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`differences[i]` says how model `i` differs from the first, so `differences[0]` is empty."""
+
+    spectra: list[Spectrum]
+    differences: list[list[str]]
+
+
+def period(frequency: float) -> float:
+    """The steps that a pair takes to go full circle."""
+    return math.tau / abs(frequency)
+
+
+def spectrum(model: object, *, vision: bool = False, length: int | None = None) -> Spectrum:
+    """The periods of each axis of a `Spec`, or of anything that `load` takes.
+
+    >>> round(spectrum("qwen2.5-vl").bands[0].longest)
+    160
+    """
+    scheme = scheme_of(model)
+    spec = spec_of(scheme, vision, length)
+    rows = letters(spec)
+    periods = {pair: period(frequency) for pair, frequency in enumerate(spec.frequencies) if frequency}
+    bands = []
+    for axis in AXIS_NAMES:
+        if own := sorted(periods[pair] for pair in periods if any(row[pair] == axis for row in rows)):
+            edges = [min(periods.values()), *own, max(periods.values())]
+            gap = max(pairwise(edges), key=lambda ends: ends[1] / ends[0])
+            bands.append(Band(axis, len(own), own[0], own[-1], gap))
+    rate = None if vision or scheme.rule is None else scheme.rule.tokens_per_second
+    notes = [*(_meaning(band, len(bands) > 1, rate) for band in bands), *_caveats(spec)]
+    return Spectrum(spec, allocation_name(spec), rows, bands, notes)
+
+
+def compare(models: Sequence[object], *, vision: bool = False, length: int | None = None) -> Comparison:
+    """The spectra of several models, and how each differs from the first, in words.
+
+    >>> compare(["qwen2.5-vl", "qwen3-vl"]).differences[1][0]
+    '43 of 64 pairs read another axis'
+    """
+    if isinstance(models, str) or not isinstance(models, Sequence):
+        raise ValueError(f"models must be a list; got {type(models).__name__}")
+    if not 2 <= len(models) <= MAX_COMPARED:
+        raise ValueError(f"compare takes 2 to {MAX_COMPARED} models; got {len(models)}")
+    schemes = [scheme_of(model) for model in models]
+    spectra = [spectrum(scheme, vision=vision, length=length) for scheme in schemes]
+    shown = [
+        Scheme(each.spec) if vision else replace(scheme, text=each.spec)
+        for scheme, each in zip(schemes, spectra, strict=True)
+    ]
+    return Comparison(spectra, [shown[0].text.differences(scheme.text) for scheme in shown])
+
+
+def _meaning(band: Band, multimodal: bool, steps_a_second: float | None) -> str:
+    name = f"{band.axis} ({LONG_NAMES[band.axis]})" if multimodal else "Position"
+    note = f"{name}: even the slowest pair has gone full circle after {figure(band.longest)} steps"
+    if band.axis == "t" and multimodal and steps_a_second:
+        note += (
+            f", or {_duration(band.longest / steps_a_second)} of video at {steps_a_second:g} steps a second"
+        )
+    if band.shortest > 4 * _FRAME_SIDE:
+        degrees = 360 * _FRAME_SIDE / band.shortest
+        note += f". Even the fastest turns only {degrees:.2g} degrees in {_FRAME_SIDE} steps"
+        note += ", so neighbours barely differ"
+    return note + "."
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{figure(seconds / size)} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
+def _caveats(spec: Spec) -> Iterator[str]:
+    if still := spec.frequencies.count(0):
+        yield f"{still} of {len(spec.axes)} pairs never turn."
+    if spec.rotary_dim < spec.head_dim:
+        yield f"Channels {spec.rotary_dim} to {spec.head_dim - 1} pass through and carry no position."
+    if spec.amplitude != 1:
+        yield f"Cos and sin are multiplied by {spec.amplitude:.6g}."
+    if spec.stretch:
+        yield f"The periods change in calls longer than {spec.stretch.original_length:,} steps: see --length."

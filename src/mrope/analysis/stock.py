@@ -1,0 +1,84 @@
+"""The installed transformers' rotation and position rule for a config, as plain functions.
+
+No model is built, so this takes no memory, and nothing that a config names is fetched or run.
+"""
+
+import copy
+from importlib import import_module
+from inspect import signature
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from mrope.analysis.checkpoints import Checkpoint
+from mrope.analysis.words import cause_of
+from mrope.integrations.support import require_transformers
+
+_START_MARKER = -1  # No token's id.
+
+
+class Stock:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        if not checkpoint.config:
+            raise ValueError("a scheme names no class of transformers; give a function or a probe to check")
+        transformers = require_transformers()
+        self.name = f"transformers {transformers.__version__}"
+        settings = copy.deepcopy(dict(checkpoint.config))
+        model_type = settings["model_type"]
+        if model_type not in transformers.CONFIG_MAPPING:
+            raise ValueError(
+                f"{self.name} has no model_type {model_type!r}; give a function or a probe to check"
+            )
+        try:
+            config = transformers.CONFIG_MAPPING[model_type](**settings)
+        except Exception as error:  # Its validation errors share no base class.
+            raise ValueError(f"{self.name} refuses this config ({cause_of(error)})") from error
+        self.config = getattr(config, "thinker_config", config)
+
+    def rotate_text(self, x: Tensor, ids: Tensor) -> Tensor:
+        config = self.config.get_text_config()
+        modeling = _modeling(config)
+        rotary = _rotary_class(modeling, vision=False)(config).to(x.device)
+        multimodal = hasattr(rotary, "mrope_section")
+        x = x.transpose(1, 2)
+        rotated: Tensor = modeling.apply_rotary_pos_emb(x, x, *rotary(x, ids if multimodal else ids[0]))[0]
+        return rotated.transpose(1, 2)
+
+    def rotate_vision(self, x: Tensor, ids: Tensor) -> Tensor:
+        modeling = _modeling(self.config.vision_config)
+        rotary = _rotary_class(modeling, vision=True)(self.config.vision_config).to(x.device)
+        rotated: Tensor = modeling.apply_rotary_pos_emb_vision(x[0], x[0], *rotary(x, ids[1:, 0].T))[0]
+        return rotated[None]
+
+    def place(self, batch: dict[str, Tensor]) -> Tensor:
+        owner = next(kind for kind in _classes(_modeling(self.config)) if "get_rope_index" in vars(kind))
+        model = object.__new__(owner)
+        # The Omni models find media by the marker before them, which their config classes leave undefined.
+        config, media = copy.copy(self.config), batch["mm_token_type_ids"] != 0
+        config.vision_start_token_id = _START_MARKER
+        vars(model).update(config=config, spatial_merge_size=config.vision_config.spatial_merge_size)
+        given = {
+            **batch,
+            "input_ids": batch["input_ids"].masked_fill(media.roll(-1) & ~media, _START_MARKER),
+            "second_per_grids": batch.get("video_second_per_grid"),
+        }
+        taken = signature(model.get_rope_index).parameters
+        ids: Tensor = model.get_rope_index(**{key: given[key] for key in given if key in taken})[0]
+        return ids
+
+
+def _modeling(config: object) -> ModuleType:
+    return import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+
+
+def _classes(modeling: ModuleType) -> list[Any]:
+    """The module's own classes, in the order of their definition."""
+    kinds = (value for value in vars(modeling).values() if isinstance(value, type))
+    return [kind for kind in kinds if kind.__module__ == modeling.__name__]
+
+
+def _rotary_class(modeling: ModuleType, vision: bool) -> Any:
+    """The first one, as those of an Omni model's speech output come after its thinker's."""
+    rotaries = (kind for kind in _classes(modeling) if kind.__name__.endswith("RotaryEmbedding"))
+    return next(kind for kind in rotaries if ("Vision" in kind.__name__) == vision)

@@ -1,0 +1,28 @@
+"""Numbers and other people's text, made fit to show."""
+
+from collections.abc import Iterable
+
+
+def figure(value: float) -> str:
+    """Three significant digits below 1,000, and whole numbers from there."""
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def joined(items: Iterable[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def printable(text: object) -> str:
+    """Escape the control characters that a terminal would obey and that SVG forbids."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def cause_of(error: BaseException) -> str:
+    """An error from code that is not ours, on one line."""
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message:.300}" if message else type(error).__name__

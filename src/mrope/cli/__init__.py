@@ -1,0 +1,1 @@
+"""The `mrope` command: arguments and printing only."""

@@ -1,0 +1,48 @@
+"""The commands as one program, and how its errors reach the user."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from mrope.analysis.words import printable
+from mrope.cli import checking, seeing
+
+BAD_INPUT = 2
+
+# Plain help: Rich's would take longer to load than all the rest.
+app = typer.Typer(
+    help="See what a rotary layout does, and check an implementation of it.",
+    epilog="Example: mrope compare qwen2.5-vl qwen3-vl",
+    rich_markup_mode=None,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    seeing.inspect,
+    seeing.compare,
+    seeing.positions,
+    seeing.explain,
+    checking.verify,
+    checking.bench,
+):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 if `verify` found a fault, or 2 for bad input."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # These libraries would otherwise mix advice about other matters into our one line of stderr.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        return app(list(arguments) or ["--help"], prog_name="mrope", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        message = f"{error.format_message().rstrip('.')}. See --help."
+    except (ValueError, ImportError, OSError) as error:
+        message = str(error)
+    print(f"mrope: {printable(message)}", file=sys.stderr)
+    return BAD_INPUT

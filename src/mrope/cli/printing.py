@@ -1,0 +1,27 @@
+"""Writing to the terminal. No string is ever read as markup."""
+
+import json
+import sys
+from dataclasses import asdict
+
+from rich.console import Console, Group
+
+from mrope.analysis.words import printable
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def show(result: object) -> None:
+    """Print tables as they are, and anything else as JSON."""
+    if isinstance(result, Group):
+        console().print(result)
+    else:
+        print(json.dumps(result, indent=2, default=asdict, allow_nan=False), flush=True)
+
+
+def plain(text: object) -> str:
+    """A user's text, in characters that this terminal can show and will not obey."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
