@@ -26,15 +26,17 @@ def _locate(
 @triton.jit
 def _halves(DIM: tl.constexpr, PAIRS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     """Each lane's two channels. Those that do not turn are paired up too, so that all share one layout."""
-    lane = tl.arange(0, LANES)[None, :]
+    lane = tl.arange(0, LANES)
     if 2 * PAIRS == DIM:
         first, second = lane, lane + PAIRS
     else:
-        first, second = (
-            lane + tl.where(lane < PAIRS, 0, PAIRS),
-            lane + tl.where(lane < PAIRS, PAIRS, DIM // 2),
-        )
-    return first, second, lane < DIM // 2
+        # The compiler loses track of contiguity at a `where`. SPAN is the largest power of two in both sizes.
+        SPAN: tl.constexpr = (PAIRS | DIM // 2) & -(PAIRS | DIM // 2)
+        first = lane + tl.where(lane < PAIRS, 0, PAIRS)
+        second = lane + tl.where(lane < PAIRS, PAIRS, DIM // 2)
+        first = tl.max_contiguous(tl.multiple_of(first, SPAN), SPAN)
+        second = tl.max_contiguous(tl.multiple_of(second, SPAN), SPAN)
+    return first[None, :], second[None, :], lane[None, :] < DIM // 2
 
 
 @triton.jit
