@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from mrope.integrations.patching import patch as patch
     from mrope.integrations.patching import unpatch as unpatch
     from mrope.integrations.streaming import StreamingCache as StreamingCache
+    from mrope.positions.layout import Layout as Layout
     from mrope.positions.result import Positions as Positions
     from mrope.positions.rule import Rule as Rule
     from mrope.positions.segments import Image as Image
@@ -19,12 +20,18 @@ if TYPE_CHECKING:
     from mrope.rotary import Table as Table
     from mrope.schemes import Scheme as Scheme
     from mrope.schemes import load as load
+    from mrope.spec import Dynamic as Dynamic
+    from mrope.spec import Linear as Linear
+    from mrope.spec import Llama3 as Llama3
+    from mrope.spec import LongRoPE as LongRoPE
+    from mrope.spec import Proportional as Proportional
     from mrope.spec import Spec as Spec
     from mrope.spec import YaRN as YaRN
 
 # Rooms load on first use, so that reading a config does not import torch.
 _ROOMS = {
-    "spec": ("Spec", "YaRN"),
+    "spec": ("Dynamic", "Linear", "Llama3", "LongRoPE", "Proportional", "Spec", "YaRN"),
+    "positions.layout": ("Layout",),
     "positions.result": ("Positions",),
     "positions.rule": ("Rule",),
     "positions.segments": ("Image", "Text", "Video", "place"),

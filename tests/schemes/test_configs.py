@@ -153,7 +153,7 @@ def test_an_unknown_family_lists_the_known_ones(model_type):
 
 
 @pytest.mark.parametrize("model_type", ROTARY_CLASSES)
-@pytest.mark.parametrize("scaling", ["foo", "llama3", "linear", "dynamic", "longrope", "proportional", None])
+@pytest.mark.parametrize("scaling", ["foo", "xdrope", None])
 def test_an_unknown_scaling_lists_the_known_ones(model_type, scaling):
     for text in ({"rope_parameters": {"rope_type": scaling}}, {"rope_scaling": {"type": scaling}}):
         with pytest.raises(ValueError, match=rf"rope_type must be one of default, .*yarn; got {scaling!r}"):

@@ -8,18 +8,22 @@ import torch
 
 from mrope.positions.arrays import Array, device_of, to_array, to_indices
 from mrope.positions.blocks import Block, padding_block, text_block
-from mrope.positions.layout import lay_out
+from mrope.positions.cursor import follow_cursor
+from mrope.positions.kinds import AUDIO, IMAGE, TEXT, VIDEO, kinds_of_tokens
+from mrope.positions.layout import Layout
 from mrope.positions.limits import check_total
-from mrope.positions.media import MediaQueue
+from mrope.positions.media import MediaQueue, SoundQueue
+from mrope.positions.omni import follow_omni_cursor
 from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
 
-TEXT, IMAGE, VIDEO = 0, 1, 2  # The values of mm_token_type_ids.
+__all__ = ["IMAGE", "VIDEO", "batch_positions"]
 
 
 def batch_positions(
     batch: Mapping[str, object],
     rule: Rule | None,
+    layout: Layout | None,
     axes: int,
     start: object,
     cu_seqlens: object,
@@ -27,28 +31,28 @@ def batch_positions(
 ) -> Positions:
     if not isinstance(batch, Mapping):
         raise ValueError(f"batch must be a mapping, such as a processor returns; got {type(batch).__name__}")
-    kinds, device = _read_kinds(batch, rule)
-    rows, columns = kinds.shape
-    mask = _read_mask(batch.get("attention_mask"), kinds)
+    tokens, are_kinds, device = _read_tokens(batch)
+    rows, columns = tokens.shape
+    mask = _read_mask(batch.get("attention_mask"), tokens)
     packing = _read_packing(batch.get("cu_seq_lens_q") if cu_seqlens is None else cu_seqlens, rows, columns)
     bounds = [row * columns for row in range(rows + 1)] if packing is None else packing.tolist()
     unit = "row" if packing is None else "sample"
 
-    queues = _read_media(batch, rule)
-    samples = _match(kinds.ravel(), None if mask is None else mask.ravel(), bounds, queues, unit, may_cut)
+    kinds = (tokens if are_kinds else kinds_of_tokens(tokens, rule, bounds)).ravel()
+    kinds, queues = _read_media(batch, kinds, rule, layout, may_cut)
+    samples = _match(kinds, None if mask is None else mask.ravel(), bounds, queues, unit)
     for queue in queues.values():
         queue.check_used_up(f"{unit} {len(samples) - 1}")
     real = None if mask is None or np.count_nonzero(mask) == mask.size else mask != 0
-    return lay_out(samples, start, (axes, rows, columns), device, real, packing)
+    if rule is not None and rule.audio_token_id is not None and layout is None:
+        placed = follow_omni_cursor(samples, start, rule, real)
+    else:
+        placed = follow_cursor(samples, start, axes, layout, rule is not None and rule.fractional)
+    return placed.to_positions(rows, columns, device, real, packing)
 
 
 def _match(
-    kinds: Array,
-    mask: Array | None,
-    bounds: list[int],
-    queues: dict[int, MediaQueue],
-    unit: str,
-    may_cut: bool,
+    kinds: Array, mask: Array | None, bounds: list[int], queues: dict[int, MediaQueue], unit: str
 ) -> list[list[Block]]:
     """Turn each sample's runs of like tokens into blocks."""
     runs = _find_runs(kinds, mask, bounds)
@@ -71,21 +75,28 @@ def _match(
             elif kind in queues:
                 queue = queues[kind]
                 try:
-                    queue.fill(blocks, stop - index, stop == end or _is_padding(mask, stop, end), may_cut)
+                    queue.fill(blocks, index, stop, stop == end or _is_padding(mask, stop, end))
                 except ValueError as error:
                     place = f"{unit} {len(samples)}, {queue.kind} {queue.index} at index {index - begin}"
                     raise ValueError(f"{place}: {error}") from None
             else:
-                known = "0 (text), 1 (image) or 2 (video)" if queues else "0 under a scheme for text alone"
                 raise ValueError(
-                    f"mm_token_type_ids must hold {known}; got {kind} in {unit} {len(samples)} at index "
-                    f"{index - begin}"
+                    f"mm_token_type_ids must hold {_known_kinds(videos)}; got {kind} in "
+                    f"{unit} {len(samples)} at index {index - begin}"
                 )
             index = stop
         if videos and videos.frames_left:
-            videos.drop_frames_left(f"{unit} {len(samples)}", may_cut)
+            videos.drop_frames_left(f"{unit} {len(samples)}")
         samples.append(blocks)
     return samples
+
+
+def _known_kinds(videos: MediaQueue | None) -> str:
+    if videos is None:
+        return "0 under a scheme for text alone"
+    return "0 (text), 1 (image)" + (
+        ", 2 (video) or 3 (audio)" if isinstance(videos, SoundQueue) else " or 2 (video)"
+    )
 
 
 def _is_padding(mask: Array | None, begin: int, end: int) -> bool:
@@ -105,7 +116,8 @@ def _find_runs(kinds: Array, mask: Array | None, bounds: list[int]) -> Iterator[
     return zip(edges[1:].tolist(), kinds[firsts].tolist(), attended, strict=True)
 
 
-def _read_kinds(batch: Mapping[str, object], rule: Rule | None) -> tuple[Array, torch.device]:
+def _read_tokens(batch: Mapping[str, object]) -> tuple[Array, bool, torch.device]:
+    """The tokens' kinds or else their ids, whether they are the kinds, and their device."""
     tokens, types = batch.get("input_ids"), batch.get("mm_token_type_ids")
     if tokens is None and types is None:
         raise ValueError(f"batch must hold input_ids or mm_token_type_ids; got the keys {list(batch)}")
@@ -115,13 +127,8 @@ def _read_kinds(batch: Mapping[str, object], rule: Rule | None) -> tuple[Array, 
         # Only the shape of input_ids is needed here, and a tensor tells that without a transfer.
         if tokens is not None and getattr(tokens, "shape", None) != kinds.shape:
             _check_same_shape("mm_token_type_ids", kinds, _read_rows("input_ids", tokens))
-        return kinds, device
-    ids = _read_rows("input_ids", tokens)
-    kinds = np.zeros(ids.shape, np.int8)
-    if rule is not None:
-        kinds[ids == rule.image_token_id] = IMAGE
-        kinds[ids == rule.video_token_id] = VIDEO
-    return kinds, device
+        return kinds, True, device
+    return _read_rows("input_ids", tokens), False, device
 
 
 def _read_mask(value: object, kinds: Array) -> Array | None:
@@ -157,14 +164,18 @@ def _read_packing(value: object, rows: int, columns: int) -> Array | None:
     return bounds
 
 
-def _read_media(batch: Mapping[str, object], rule: Rule | None) -> dict[int, MediaQueue]:
-    images, videos = batch.get("image_grid_thw"), batch.get("video_grid_thw")
+def _read_media(
+    batch: Mapping[str, object], kinds: Array, rule: Rule | None, layout: Layout | None, may_cut: bool
+) -> tuple[Array, dict[int, MediaQueue]]:
+    """The queue for each kind, and `kinds` with audio counted as video, whose queue takes both."""
     if rule is None:
-        for name, grids in (("image_grid_thw", images), ("video_grid_thw", videos)):
-            if grids is not None and to_array(name, grids).size:
+        for name in ("image_grid_thw", "video_grid_thw"):
+            if batch.get(name) is not None and to_array(name, batch[name]).size:
                 raise ValueError(f"this scheme places text alone, but the batch has {name}")
-        return {}
-    return {
-        IMAGE: MediaQueue("image", images, rule),
-        VIDEO: MediaQueue("video", videos, rule, batch.get("second_per_grid_ts")),
-    }
+        return kinds, {}
+    images = MediaQueue("image", batch, rule, layout, may_cut)
+    if rule.audio_token_id is None:
+        return kinds, {IMAGE: images, VIDEO: MediaQueue("video", batch, rule, layout, may_cut)}
+    is_audio = kinds == AUDIO
+    videos = SoundQueue(is_audio, batch, rule, layout, may_cut)
+    return np.where(is_audio, VIDEO, kinds), {IMAGE: images, VIDEO: videos}

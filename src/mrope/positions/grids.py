@@ -7,6 +7,7 @@ import torch
 
 from mrope.positions.arrays import device_of, to_array, to_tensor
 from mrope.positions.limits import MAX_SIDE, check_total
+from mrope.positions.rule import Rule
 
 
 def read_grids(name: str, value: object) -> list[list[int]]:
@@ -20,19 +21,27 @@ def read_grids(name: str, value: object) -> list[list[int]]:
 
 
 @lru_cache(maxsize=4096)
-def merged_sides(frames: int, height: int, width: int, merge_size: int) -> tuple[int, int, int]:
+def merged_sides(
+    frames: int, height: int, width: int, merge_size: int, temporal_merge_size: int = 1
+) -> tuple[int, int, int]:
     """A grid's sides in tokens."""
     grid = (frames, height, width)
     if min(grid) < 1 or max(grid) > MAX_SIDE:
         raise ValueError(f"each side of a grid must be from 1 to {MAX_SIDE}; got {grid}")
     if height % merge_size or width % merge_size:
         raise ValueError(f"a grid's height and width must divide by the merge size, {merge_size}; got {grid}")
+    if frames % temporal_merge_size:
+        raise ValueError(
+            f"a video's frames must divide by the temporal merge size, {temporal_merge_size}; got {grid}"
+        )
+    frames //= temporal_merge_size
     check_total(f"grid {grid}", frames * height * width // merge_size**2)
     return frames, height // merge_size, width // merge_size
 
 
-def vision_ids(grid_thw: object, merge_size: int) -> torch.Tensor:
-    """Each patch's row and column, `[2, patches]`. Patches that merge into one token are consecutive."""
+def vision_ids(grid_thw: object, rule: Rule) -> torch.Tensor:
+    """Each patch's row and column, `[2, patches]`, in the order that the tower takes them."""
+    merge_size = rule.merge_size if rule.patch_order == "blocks" else 1
     grids = []
     for index, grid in enumerate(read_grids("grid_thw", grid_thw)):
         try:

@@ -1,58 +1,133 @@
-"""The cursor: each block begins at the first position that the blocks before it left free."""
+"""`Layout`: the position rules that papers propose in place of a model's own."""
 
-import numpy as np
-import torch
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, Self
 
-from mrope.positions.arrays import Array, to_indices, to_tensor
-from mrope.positions.blocks import Block
-from mrope.positions.limits import MAX_POSITION
-from mrope.positions.result import Positions
+from mrope.spec.numbers import finite, listed
 
-
-def lay_out(
-    samples: list[list[Block]],
-    start: object,
-    shape: tuple[int, int, int],
-    device: torch.device,
-    mask: Array | None = None,
-    cu_seqlens: Array | None = None,
-) -> Positions:
-    """Join the samples' blocks, in order, into ids of `shape`."""
-    pieces, counts, offsets, nexts, deltas = [], [], [], [], []
-    for blocks, cursor in zip(samples, _read_starts(start, len(samples)), strict=True):
-        length = 0
-        for coordinates, tokens, span in blocks:
-            pieces.append(coordinates)
-            counts.append(tokens)
-            if span:
-                offsets.append(cursor)
-                cursor += span
-                length += tokens
-            else:
-                offsets.append(0)
-        nexts.append(cursor)
-        deltas.append(cursor - length)
-
-    axes, rows, columns = shape
-    ids = np.empty((axes, rows * columns), np.int64)
-    if pieces:
-        np.concatenate(pieces if axes == 3 else [piece[:axes] for piece in pieces], axis=1, out=ids)
-        ids += np.array(offsets, np.int64).repeat(counts)
-    return Positions(
-        to_tensor(ids.reshape(shape), device),
-        to_tensor(np.array(nexts, np.int64), device),
-        to_tensor(np.array(deltas, np.int64)[:, None], device),
-        None if mask is None else to_tensor(mask, device),
-        None if cu_seqlens is None else to_tensor(cu_seqlens.astype(np.int32), device),
-    )
+Design = Literal["grid", "reset", "diagonal", "scaled", "circle", "flat", "v2pe"]
+_SETTINGS: dict[str, tuple[str, ...]] = {
+    "grid": ("time_step",),
+    "reset": ("time_step",),
+    "diagonal": ("time_step",),
+    "scaled": ("scales", "time_step"),
+    "circle": ("radius", "alpha", "time_step"),
+    "flat": (),
+    "v2pe": ("step", "span"),
+}
+_RANGE = 2**20
 
 
-def _read_starts(start: object, samples: int) -> list[int]:
-    if start is None:
-        return [0] * samples
-    starts = to_indices("start", start, MAX_POSITION)
-    if starts.shape not in ((), (samples,)):
-        raise ValueError(
-            f"start must be one integer, or one for each of {samples} samples; got shape {list(starts.shape)}"
-        )
-    return starts.tolist() if starts.ndim else [int(starts)] * samples
+@dataclass(frozen=True, repr=False)
+class Layout:
+    """Where the tokens of an image or a video go, given the cursor s. Text counts as ever.
+
+    With a `time_step`, frame k is at time `k * time_step`, unrounded. With None, frames keep their own times.
+    """
+
+    design: Design
+    _: KW_ONLY
+    time_step: float | None = None
+    scales: tuple[float, ...] | None = None
+    radius: float | None = None
+    alpha: float | None = None
+    step: float | None = None
+    span: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.design, str) or self.design not in _SETTINGS:
+            raise ValueError(f"design must be one of {', '.join(_SETTINGS)}; got {self.design!r}")
+        given = self._settings()
+        self._check_known(given)
+        if self.design == "v2pe" and len(given) != 1:
+            raise ValueError(f"the v2pe layout needs one of step and span; got {given or 'neither'}")
+        for name in ("time_step", "step", "span"):
+            if name in given:
+                vars(self)[name] = _distance(name, given[name])
+        if self.design == "scaled":
+            scales = listed("scales", self.scales, 3, 3)
+            vars(self).update(scales=tuple(_distance("each of scales", scale) for scale in scales))
+        if self.design == "circle":
+            if not 0 <= (alpha := finite("alpha", self.alpha)) <= 1:
+                raise ValueError(f"alpha must be from 0 to 1; got {self.alpha!r}")
+            vars(self).update(radius=_distance("radius", self.radius), alpha=alpha)
+
+    @property
+    def fractional(self) -> bool:
+        """Whether it can put tokens between whole positions. Its ids are then float64."""
+        steps = (self.time_step or 1, *(self.scales or ()))
+        return self.design in ("circle", "v2pe") or any(step % 1 for step in steps)
+
+    @property
+    def keeps_time(self) -> bool:
+        """Whether frames stay at their own times."""
+        return self.time_step is None and "time_step" in _SETTINGS[self.design]
+
+    def replace(self, **settings: Any) -> Self:
+        """This layout with other settings."""
+        self._check_known(settings)
+        cleared: dict[str, Any] = {"step": None, "span": None} if settings else {}  # Either ousts the other.
+        return replace(self, **cleared | settings)
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in self._settings().items())
+        return f"Layout.{self.design}({settings})"
+
+    @classmethod
+    def grid(cls, *, time_step: float | None = None) -> Self:
+        """s + (time, row, column), as in the models themselves."""
+        return cls("grid", time_step=time_step)
+
+    @classmethod
+    def reset(cls, *, time_step: float | None = None) -> Self:
+        """(s + time, row, column): rows and columns count from 0 wherever the item stands."""
+        return cls("reset", time_step=time_step)
+
+    @classmethod
+    def diagonal(cls, *, time_step: float | None = None) -> Self:
+        """Each frame is centred on s + time in all three axes, and text resumes after the last time."""
+        return cls("diagonal", time_step=time_step)
+
+    @classmethod
+    def scaled(cls, scales: tuple[float, float, float], *, time_step: float | None = None) -> Self:
+        """s + `scales` * (time, row, column)."""
+        return cls("scaled", scales=scales, time_step=time_step)
+
+    @classmethod
+    def circle(cls, *, radius: float = 10, alpha: float = 0.5, time_step: float | None = None) -> Self:
+        """Each frame is a ring around the text's line, so that a text token is equally far from all of it.
+
+        A token's angle is `alpha` parts its bearing from the frame's centre, and the rest its raster index.
+        """
+        return cls("circle", radius=radius, alpha=alpha, time_step=time_step)
+
+    @classmethod
+    def flat(cls) -> Self:
+        """Every token counts like text."""
+        return cls("flat")
+
+    @classmethod
+    def v2pe(cls, *, step: float | None = None, span: float | None = None) -> Self:
+        """Like `flat`, but each token advances by `step`, or all the tokens of an item together by `span`."""
+        return cls("v2pe", step=step, span=span)
+
+    def _check_known(self, names: Iterable[str]) -> None:
+        known = _SETTINGS[self.design]
+        if strays := [name for name in names if name not in known]:
+            raise ValueError(f"the {self.design} layout takes the settings {list(known)}; got {strays[0]}")
+
+    def _settings(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "design" and value is not None}
+
+
+def check_layout(layout: object) -> None:
+    if layout is not None and not isinstance(layout, Layout):
+        raise ValueError(f"layout must be None or a Layout, such as Layout.reset(); got {layout!r}")
+
+
+def _distance(name: str, value: object) -> float:
+    number = finite(name, value)
+    if not 1 / _RANGE <= number <= _RANGE:
+        raise ValueError(f"{name} must be from 1/{_RANGE} to {_RANGE}; got {value!r}")
+    return number if number % 1 else int(number)  # Whole steps keep the ids whole.

@@ -1,17 +1,14 @@
 """How large an input may be, and the checks that hold it to that."""
 
-from numbers import Integral, Real
+from numbers import Real
+
+from mrope.spec.numbers import whole as integer  # noqa: F401
 
 MAX_TOKENS = 2**28  # 6 GiB of ids.
 MAX_SIDE = 2**24  # Frame indices are exact in fp32 up to here.
 MAX_TIME = 2**40
 MAX_POSITION = 2**53
-
-
-def integer(name: str, value: object, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise ValueError(f"{name} must be an integer from {low} to {high}; got {value!r}")
-    return int(value)
+MAX_FLOAT32_POSITION = 2**24
 
 
 def duration(name: str, value: object) -> float:

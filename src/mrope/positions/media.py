@@ -1,57 +1,66 @@
 """A batch's images or videos, handed out in order to the tokens that stand for them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from mrope.positions.arrays import Array, to_array
-from mrope.positions.blocks import Block, cut_grid_block, grid_block
+from mrope.positions.blocks import SOUND, SOUNDTRACK, Block, Pace, text_block
+from mrope.positions.geometry import item_block
 from mrope.positions.grids import merged_sides, read_grids
+from mrope.positions.layout import Layout
 from mrope.positions.limits import duration
 from mrope.positions.rule import Rule
 
-_ONE_STEP: "np.floating[Any]" = np.float32(1)
-_NO_SECONDS = np.empty(0)
+_BY_FRAME = Pace(np.float32(1))
 _TRUNCATION_HINT = "; pass truncated=True if the sample was cut short on purpose"
 
 
 class MediaQueue:
-    """The grids of one kind, "image" or "video"."""
+    """The grids of one kind, "image" or "video". With `may_cut`, a sample may end inside one."""
 
-    def __init__(self, kind: str, grids: object, rule: Rule, seconds: object = None) -> None:
-        self.kind = kind
-        self.grids = [] if grids is None else read_grids(f"{kind}_grid_thw", grids)
-        self.merge_size = rule.merge_size
-        self.by_frame = kind == "video" and rule.video_time == "timestamps"
-        self.rate = rule.tokens_per_second if kind == "video" else None
-        self.seconds, self.time_type = _read_timing(None if self.rate is None else seconds)
+    def __init__(
+        self, kind: str, batch: Mapping[str, object], rule: Rule, layout: Layout | None, may_cut: bool
+    ) -> None:
+        self.kind, self.rule, self.layout, self.may_cut = kind, rule, layout, may_cut
+        key, is_video = f"{kind}_grid_thw", kind == "video"
+        self.grids = [] if (grids := batch.get(key)) is None else read_grids(key, grids)
+        self.merge_sizes = (rule.merge_size, rule.temporal_merge_size if is_video else 1)
+        self.by_frame = is_video and rule.video_time == "timestamps"
+        self.rate = rule.tokens_per_second if is_video and (layout is None or layout.keeps_time) else None
+        if self.rate is not None:
+            self.seconds, self.time_type = _read_timing(rule.timing_key, batch.get(rule.timing_key))
         self.index = -1
+        self.block: Block | None = None  # Of the whole item, or of one frame.
         self.frames_left = 0  # Of a video that is handed out frame by frame.
 
-    def fill(self, blocks: list[Block], found: int, at_end: bool, may_cut: bool) -> None:
-        """Add the blocks for a run of `found` tokens; `at_end` if no token of its sample follows it.
+    def fill(self, blocks: list[Block], begin: int, end: int, at_end: bool) -> None:
+        """Add the blocks for the tokens from `begin` up to `end`; `at_end` if no token of the sample follows.
 
         Errors are about item `self.index`, and leave it to the caller to say where the run is.
         """
-        room = found
+        room = found = end - begin
         while room:
             if self.frames_left:
                 self.frames_left -= 1
             else:
                 self._open_next(found, room)
             if self.tokens > room:
-                if not (at_end and may_cut):
+                if not (at_end and self.may_cut):
                     raise self._mismatch(found, room, at_end)
-                blocks.append(cut_grid_block(room, self.height, self.width, self.time_step))
+                blocks.append(item_block(self.sides, room, self.pace, self.layout))
                 return
-            blocks.append(grid_block(self.frames, self.height, self.width, self.time_step))
+            if self.block is None:
+                self.block = item_block(self.sides, self.tokens, self.pace, self.layout)
+            blocks.append(self.block)
             room -= self.tokens
 
-    def drop_frames_left(self, sample: str, may_cut: bool) -> None:
+    def drop_frames_left(self, sample: str) -> None:
         """End a sample inside a video, whose remaining frames must not go to the next sample."""
-        if not may_cut:
-            frames = self.grids[self.index][0]
+        if not self.may_cut:
+            frames = self.frames
             raise ValueError(
                 f"{sample}, video {self.index}: {frames} frames expected, "
                 f"{frames - self.frames_left} found{_TRUNCATION_HINT}"
@@ -74,28 +83,31 @@ class MediaQueue:
                 f"{found} tokens found, 0 expected, as {self.kind}_grid_thw holds {len(self.grids)} grids; "
                 "pass the grid, or mm_token_type_ids with 0 for a placeholder that is only text"
             )
-        frames, height, width = self.grids[self.index]
-        frames, self.height, self.width = merged_sides(frames, height, width, self.merge_size)
+        self.sides = frames, height, width = merged_sides(*self.grids[self.index], *self.merge_sizes)
         if self.by_frame:
-            self.frames_left, frames = frames - 1, 1
-        self.frames, self.tokens = frames, frames * self.height * self.width
-        self.time_step = _ONE_STEP if self.rate is None else self._time_step(self.rate)
+            self.frames, self.frames_left = frames, frames - 1
+            self.sides, frames = (1, height, width), 1
+        self.tokens = frames * height * width
+        self.pace = _BY_FRAME if self.rate is None else self._pace(self.rate)
+        self.block = None
 
-    def _time_step(self, rate: float) -> "np.floating[Any]":
+    def _pace(self, rate: float) -> Pace:
         if len(self.seconds) != len(self.grids):
             raise ValueError(
-                "second_per_grid_ts must hold temporal_patch_size / fps for each video: "
+                f"{self.rule.timing_key} must hold temporal_patch_size / fps for each video: "
                 f"{len(self.grids)} values expected, {len(self.seconds)} found"
             )
         seconds = self.seconds[self.index]
-        duration("second_per_grid_ts", seconds.item())
-        # As in transformers, this product is rounded in the precision that the seconds came in.
-        return self.time_type(seconds * rate)
+        duration(self.rule.timing_key, seconds.item())
+        # The families multiply in different orders and precisions, and that moves frames by a whole step.
+        if self.rule.audio_token_id is not None:
+            return Pace(np.float32(seconds), rate, round_down=not self.rule.fractional)
+        return Pace(self.time_type(seconds * rate))
 
     def _mismatch(self, found: int, room: int, at_end: bool) -> ValueError:
         message = f"{self.tokens} tokens expected, {room} found"
         if self.by_frame:
-            message += f" for frame {self.grids[self.index][0] - self.frames_left - 1}"
+            message += f" for frame {self.frames - self.frames_left - 1}"
         if room < found:
             message += f" (the run has {found} tokens, and the grids before this one take {found - room})"
         if at_end:
@@ -103,10 +115,44 @@ class MediaQueue:
         return ValueError(message)
 
 
-def _read_timing(seconds: object) -> "tuple[Array, type[np.floating[Any]]]":
+class SoundQueue(MediaQueue):
+    """Videos, in runs that may also hold audio or be audio alone. `is_audio` marks the audio tokens."""
+
+    def __init__(
+        self, is_audio: Array, batch: Mapping[str, object], rule: Rule, layout: Layout | None, may_cut: bool
+    ) -> None:
+        super().__init__("video", batch, rule, layout, may_cut)
+        self.is_audio = is_audio
+        self.audio_in_video = batch.get("use_audio_in_video")
+
+    def fill(self, blocks: list[Block], begin: int, end: int, at_end: bool) -> None:
+        heard = int(np.count_nonzero(self.is_audio[begin:end]))
+        if heard == end - begin:
+            blocks.append(text_block(heard)._replace(kind=SOUND))
+            return
+        before = len(blocks)
+        super().fill(blocks, begin, end - heard, at_end)
+        if not heard and not (blocks[-1].tokens < self.tokens and self._lost_its_audio()):
+            return
+        if self.layout is not None:
+            raise ValueError(f"audio inside a video needs the model's own layout; got {self.layout}")
+        if len(blocks) > before + 1:
+            raise ValueError(f"a run with audio must hold one video; got {len(blocks) - before}")
+        blocks.append(text_block(heard)._replace(kind=SOUNDTRACK))
+
+    def _lost_its_audio(self) -> bool:
+        # Only then do the tokens leave it open, and only in chunks does a soundtrack move the video.
+        if self.audio_in_video is None and self.rule.steps_per_chunk and self.layout is None:
+            raise ValueError(
+                "the video is cut before any audio, so the batch needs use_audio_in_video=True or False"
+            )
+        return bool(self.audio_in_video)
+
+
+def _read_timing(name: str, seconds: object) -> "tuple[Array, type[np.floating[Any]]]":
     """The seconds, and the type that transformers multiplies frame times in."""
     if seconds is None:
-        return _NO_SECONDS, np.float32
+        return np.empty(0), np.float32
     first = seconds[0] if isinstance(seconds, list | tuple) and seconds else seconds
     wide = isinstance(first, torch.Tensor) and first.dtype == torch.float64
-    return to_array("second_per_grid_ts", seconds, "iuf").reshape(-1), np.float64 if wide else np.float32
+    return to_array(name, seconds, "iuf").reshape(-1), np.float64 if wide else np.float32

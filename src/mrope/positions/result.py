@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from mrope.positions.arrays import to_array, to_indices, to_tensor
-from mrope.positions.limits import MAX_POSITION, MAX_TOKENS, check_total, integer
+from mrope.positions.limits import MAX_POSITION, MAX_TOKENS, check_total
+from mrope.spec.numbers import whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +17,7 @@ class Positions:
     """Where each token of a batch is. A sample is a row, or one stretch of a packed row."""
 
     ids: Tensor
-    """int64 `[axes, batch, seq]`. Padding holds 0."""
+    """`[axes, batch, seq]`: int64, or floating under a rule with fractions. Padding holds 0."""
     next: Tensor
     """`[samples]`: the first free position."""
     deltas: Tensor
@@ -58,8 +59,8 @@ class Positions:
 
     def window(self, begin: int, end: int) -> Tensor:
         """The ids of columns `begin` up to `end`. Columns past the prompt hold generated text."""
-        begin = integer("begin", begin, 0, MAX_POSITION)
-        end = integer("end", end, begin, begin + MAX_TOKENS // max(self.ids.shape[1], 1))
+        begin = whole("begin", begin, 0, MAX_POSITION)
+        end = whole("end", end, begin, begin + MAX_TOKENS // max(self.ids.shape[1], 1))
         axes, _, length = self.ids.shape
         if end <= length:
             return self.ids[:, :, begin:end].clone()
@@ -94,7 +95,7 @@ class Positions:
     def repeat(self, times: int) -> "Positions":
         """Each row `times` times in a row, as beam search lays them out."""
         _, rows, length = self.ids.shape
-        times = integer("times", times, 1, MAX_TOKENS // max(rows * length, 1))
+        times = whole("times", times, 1, MAX_TOKENS // max(rows * length, 1))
         return self.select(np.arange(rows).repeat(times))
 
     def keep(self, kept: object) -> "Positions":
@@ -128,8 +129,8 @@ class Positions:
         Rows are cut into `ranks` equal parts. With `zigzag`, each row or packed sample is cut into twice as
         many, and a rank takes one part from each end.
         """
-        ranks = integer("ranks", ranks, 1, MAX_TOKENS)
-        rank = integer("rank", rank, 0, ranks - 1)
+        ranks = whole("ranks", ranks, 1, MAX_TOKENS)
+        rank = whole("rank", rank, 0, ranks - 1)
         parts, own = (2 * ranks, [rank, 2 * ranks - 1 - rank]) if zigzag else (ranks, [rank])
         packing = self.cu_seqlens if zigzag else None
         bounds = np.array([0, self.ids.shape[2]] if packing is None else packing.tolist())

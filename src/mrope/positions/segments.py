@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from mrope.positions.arrays import CPU
-from mrope.positions.blocks import Block, grid_block, text_block
-from mrope.positions.layout import lay_out
-from mrope.positions.limits import MAX_SIDE, MAX_TOKENS, check_total, duration, integer
+from mrope.positions.blocks import Block, Pace, text_block
+from mrope.positions.cursor import follow_cursor
+from mrope.positions.geometry import item_block
+from mrope.positions.layout import Layout, check_layout
+from mrope.positions.limits import MAX_SIDE, MAX_TOKENS, check_total, duration
 from mrope.positions.result import Positions
+from mrope.spec.numbers import whole
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,9 @@ class Text:
     tokens: int
 
     def __post_init__(self) -> None:
-        vars(self).update(tokens=integer("tokens", self.tokens, 0, MAX_TOKENS))
+        vars(self).update(tokens=whole("tokens", self.tokens, 0, MAX_TOKENS))
 
-    def _block(self) -> Block:
+    def _block(self, layout: Layout | None) -> Block:
         return text_block(self.tokens)
 
 
@@ -39,8 +42,8 @@ class Image:
     def tokens(self) -> int:
         return self.height * self.width
 
-    def _block(self) -> Block:
-        return grid_block(1, self.height, self.width, np.float32(0))
+    def _block(self, layout: Layout | None) -> Block:
+        return Video(1, self.height, self.width)._block(layout)
 
 
 @dataclass(frozen=True)
@@ -60,16 +63,20 @@ class Video:
     def tokens(self) -> int:
         return self.frames * self.height * self.width
 
-    def _block(self) -> Block:
-        return grid_block(self.frames, self.height, self.width, np.float32(self.time_step))
+    def _block(self, layout: Layout | None) -> Block:
+        sides = (self.frames, self.height, self.width)
+        return item_block(sides, self.tokens, Pace(np.float32(self.time_step)), layout)
 
 
-def place(segments: Sequence[Text | Image | Video], *, start: object = None) -> Positions:
+def place(
+    segments: Sequence[Text | Image | Video], *, start: object = None, layout: Layout | None = None
+) -> Positions:
     """Positions of one row that holds `segments` in order, from position `start` (0 by default).
 
     >>> place([Text(2), Image(2, 3), Text(1)]).ids[:, 0].tolist()
     [[0, 1, 2, 2, 2, 2, 2, 2, 5], [0, 1, 2, 2, 2, 3, 3, 3, 5], [0, 1, 2, 3, 4, 2, 3, 4, 5]]
     """
+    check_layout(layout)
     if not isinstance(segments, Sequence):
         raise ValueError(f"segments must be a list of Text, Image and Video; got {type(segments).__name__}")
     for index, segment in enumerate(segments):
@@ -77,9 +84,10 @@ def place(segments: Sequence[Text | Image | Video], *, start: object = None) -> 
             raise ValueError(f"segments[{index}] must be a Text, an Image or a Video; got {segment!r}")
     tokens = sum(segment.tokens for segment in segments)
     check_total("segments", tokens)
-    return lay_out([[segment._block() for segment in segments]], start, (3, 1, tokens), CPU)
+    blocks = [segment._block(layout) for segment in segments]
+    return follow_cursor([blocks], start, 3, layout).to_positions(1, tokens, CPU)
 
 
 def _check_sides(segment: Image | Video, *names: str) -> None:
-    vars(segment).update({name: integer(name, getattr(segment, name), 1, MAX_SIDE) for name in names})
+    vars(segment).update({name: whole(name, getattr(segment, name), 1, MAX_SIDE) for name in names})
     check_total("an image or a video", segment.tokens)

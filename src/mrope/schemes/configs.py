@@ -1,7 +1,6 @@
 """A transformers config, in any of its spellings, as a `Scheme`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from mrope.positions.rule import Rule
@@ -10,7 +9,7 @@ from mrope.schemes.keys import Config, read_count, read_head_dim, read_rope, rea
 from mrope.schemes.scalings import SCALINGS
 from mrope.schemes.scheme import Scheme
 from mrope.spec import Spec
-from mrope.spec.numbers import listed
+from mrope.spec.numbers import listed, whole
 
 Part = TypeVar("Part", Decoder, Tower)
 
@@ -89,14 +88,13 @@ def _text_spec(decoder: Decoder, section: Config) -> Spec:
     if decoder.allocation == "plain":
         return Spec.plain(head_dim, **table)
 
-    sections = rope.get("mrope_section", decoder.defaults["mrope_section"])
+    sections, pairs = rope.get("mrope_section", decoder.defaults["mrope_section"]), rotary_dim // 2
     if decoder.allocation == "chunked":
         return Spec.chunked(head_dim, sections, **table)
     if decoder.allocation == "space_first":
-        return _space_first(head_dim, sections, table)
+        return Spec.pattern(head_dim, _space_first(sections, pairs), **table)
     if "mrope_section" not in rope:
         # The class fits its own sections to any width: t takes every pair that h and w leave.
-        pairs = rotary_dim // 2
         height, width = min(sections[1], (pairs + 1) // 3), min(sections[2], pairs // 3)
         sections = (pairs - height - width, height, width)
     return Spec.interleaved(head_dim, sections, **table)
@@ -116,11 +114,12 @@ def _rotary_dim(decoder: Decoder, rope: Config, head_dim: int) -> int:
     return head_dim
 
 
-def _space_first(head_dim: int, sections: object, table: Config) -> Spec:
+def _space_first(sections: object, pairs: int) -> str:
     """h and w in turn, then t. These sections are spelled (h, w, t)."""
-    counts: list[Any] = listed("mrope_section", sections, 3, 3)
-    height, width, time = counts
-    blocks = Spec.chunked(head_dim, (time, height, width), order="hwt", **table)
-    if height != width:
-        raise ValueError(f"mrope_section must give h and w, its first two, equally many pairs; got {counts}")
-    return replace(blocks, axes=(1, 2) * height + (0,) * time)
+    counts = [whole("each of mrope_section", n, 0, pairs) for n in listed("mrope_section", sections, 3, 3)]
+    if counts[0] != counts[1] or sum(counts) != pairs:
+        raise ValueError(
+            f"mrope_section must give h and w, its first two, equally many pairs, and add up; got {counts}: "
+            f"{sum(counts)} pairs given, {pairs} needed"
+        )
+    return "hw" * counts[0] + "t" * counts[2]

@@ -1,8 +1,16 @@
-"""Published checkpoints, as far as their configs differ from the class defaults."""
+"""Published checkpoints. Their configs are given as far as they differ from the class defaults."""
 
 from typing import Any
 
-PRESETS: dict[str, dict[str, Any]] = {
+from mrope.schemes.scheme import Scheme
+from mrope.spec import Spec
+
+
+def _diffusion(sections: tuple[int, int, int], base: float = 10_000) -> Scheme:
+    return Scheme(Spec.axial(128, sections=sections, base=base, pairing="adjacent"))
+
+
+PRESETS: dict[str, dict[str, Any] | Scheme] = {
     "llama-2": {"model_type": "llama"},
     "qwen2": {"model_type": "qwen2", "rope_theta": 1e6},
     "qwen3": {"model_type": "qwen3", "rope_theta": 1e6},
@@ -26,4 +34,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "position_id_per_seconds": 13,
     },
     "glm-4.1v": {"model_type": "glm4v", "text_config": {"partial_rotary_factor": 0.5}},
+    "wan": _diffusion((22, 21, 21)),
+    "flux": _diffusion((8, 28, 28)),
+    "hunyuan-video": _diffusion((8, 28, 28), base=256),
 }

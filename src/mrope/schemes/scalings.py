@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from mrope.schemes.keys import Config, read_count
-from mrope.spec import YaRN
+from mrope.spec import Dynamic, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN
 from mrope.spec.numbers import finite
 
 _ORIGINAL = "original_max_position_embeddings"
 
 
+def _linear(rope: Config, text: Config) -> Linear:
+    return Linear(_required(rope, "factor"))
+
+
+def _dynamic(rope: Config, text: Config) -> Dynamic:
+    # Unlike the others, it ignores the original length that a config may state.
+    return Dynamic(_required(rope, "factor"), read_count(text, "max_position_embeddings"))
+
+
 def _yarn(rope: Config, text: Config) -> YaRN:
-    original = _original_length(rope, text)
-    if "factor" not in rope:
-        raise ValueError(f"YaRN needs a factor; got the keys {list(rope)}")
+    _required(rope, "factor")
     factor = _factor_or_ratio(rope, text)
     amplitude = rope.get("attention_factor")
     if amplitude is None and rope.get("mscale") and rope.get("mscale_all_dim"):
@@ -23,7 +31,31 @@ def _yarn(rope: Config, text: Config) -> YaRN:
         )
         amplitude = over / under
     betas = {name: rope[name] for name in ("beta_fast", "beta_slow") if rope.get(name)}
+    original = _original_length(rope, text)
     return YaRN(factor, original, truncate=rope.get("truncate", True), amplitude=amplitude, **betas)
+
+
+def _longrope(rope: Config, text: Config) -> LongRoPE:
+    original, amplitude = _original_length(rope, text), rope.get("attention_factor")
+    if amplitude is None:
+        growth = math.log(max(_factor_or_ratio(rope, text), 1))
+        amplitude = math.sqrt(1 + growth / math.log(finite(_ORIGINAL, original, above=1)))
+    return LongRoPE(_required(rope, "short_factor"), _required(rope, "long_factor"), original, amplitude)
+
+
+def _llama3(rope: Config, text: Config) -> Llama3:
+    low, high = _required(rope, "low_freq_factor"), _required(rope, "high_freq_factor")
+    return Llama3(_required(rope, "factor"), _original_length(rope, text), low, high)
+
+
+def _proportional(rope: Config, text: Config) -> Proportional:
+    return Proportional(rope["partial_rotary_factor"], rope.get("factor", 1))
+
+
+def _required(rope: Config, key: str) -> Any:
+    if key not in rope:
+        raise ValueError(f"{rope['rope_type']} scaling needs a {key}; got the keys {list(rope)}")
+    return rope[key]
 
 
 def _original_length(rope: Config, text: Config) -> int:
@@ -37,4 +69,11 @@ def _factor_or_ratio(rope: Config, text: Config) -> float:
 
 
 # Each takes the rotary settings and the language model's config.
-SCALINGS: dict[str, Callable[[Config, Config], YaRN]] = {"yarn": _yarn}
+SCALINGS: dict[str, Callable[[Config, Config], Scaling]] = {
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "longrope": _longrope,
+    "llama3": _llama3,
+    "proportional": _proportional,
+    "yarn": _yarn,
+}

@@ -4,12 +4,15 @@ import json
 import os
 import uuid
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+from mrope.positions.layout import Layout
 from mrope.positions.rule import Rule
+from mrope.schemes.variants import variant
 from mrope.spec import Spec
+from mrope.spec.allocation import check_keys
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,22 +21,28 @@ if TYPE_CHECKING:
 
 FORMAT = "mrope-scheme"
 VERSION = 1
-_PARTS: dict[str, type[Spec | Rule]] = {"text": Spec, "vision": Spec, "rule": Rule}
+_PARTS: dict[str, Any] = {"text": Spec, "vision": Spec, "rule": Rule, "layout": Layout}
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """A model's rotation for text, for its vision tower, and its rule for placing images and video."""
+    """A model's rotation for text, for its vision tower, and its rule for placing images and video.
+
+    A `layout` moves the tokens of images and video from where the model itself would put them.
+    """
 
     text: Spec
     vision: Spec | None = None
     rule: Rule | None = None
+    layout: Layout | None = None
 
     def __post_init__(self) -> None:
         for name, kind in _PARTS.items():
             part = getattr(self, name)
             if not isinstance(part, kind) and (part is not None or name == "text"):
                 raise ValueError(f"{name} must be a {kind.__name__}; got {part!r}")
+        if self.layout is not None:
+            self._require_rule("a layout")
 
     def positions(
         self,
@@ -51,55 +60,96 @@ class Scheme:
         """
         from mrope.positions.batch import batch_positions  # It loads torch, and reading a config must not.
 
-        axes = 3 if self.rule or any(self.text.axes) else 1
-        return batch_positions(batch, self.rule, axes, start, cu_seqlens, truncated)
+        axes = 3 if self.rule or self.text.axes_read != "t" else 1
+        return batch_positions(batch, self.rule, self.layout, axes, start, cu_seqlens, truncated)
 
     def vision_ids(self, grid_thw: object) -> "Tensor":
         """The vision tower's (h, w) ids, int64 `[2, patches]`, in the processor's order of patches."""
         from mrope.positions.grids import vision_ids
 
-        if self.rule is None:
+        return vision_ids(grid_thw, self._require_rule("vision_ids"))
+
+    def replace(self, **parts: Any) -> Self:
+        """This scheme with another `text`, `vision`, `rule` or `layout`."""
+        if strays := parts.keys() - _PARTS:
+            raise ValueError(f"a scheme's parts are {', '.join(_PARTS)}; got {min(strays)}")
+        return replace(self, **parts)
+
+    def variant(self, name: str, **settings: Any) -> Self:
+        """This model under a published variant, such as "videorope". Its frequencies and tower stay.
+
+        `settings` go to the variant's `Layout`. "mhrope" also needs the model's `kv_heads`.
+        """
+        self._require_rule("a variant")
+        text, layout = variant(name, self.text, settings)
+        return replace(self, text=text, layout=layout)
+
+    def differences(self, other: "Scheme") -> list[str]:
+        """What changes from this scheme to `other`, in words. Empty if nothing does."""
+        if not isinstance(other, Scheme):
+            raise ValueError(f"other must be a Scheme; got {type(other).__name__}")
+        lines = []
+        for name in _PARTS:
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if ours != theirs:
+                lines += [f"{name}: {line}" for line in _differences(name, ours, theirs)]
+        return lines
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `save` writes: lists, strings and numbers alone."""
+        document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        return {"format": FORMAT, "version": VERSION, **document}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        """Undo `to_dict`. No key has a default, so that no later default can change what was saved."""
+        if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
             raise ValueError(
-                "vision_ids needs the scheme of a model that takes images; got one for text alone"
+                f"a saved scheme must be a mapping with the format {FORMAT!r}; got {saved!r:.80}"
             )
-        return vision_ids(grid_thw, self.rule.merge_size)
+        version = saved.get("version")
+        if type(version) is not int or version < 1:
+            raise ValueError(f"a saved scheme's version must be a positive integer; got {version!r}")
+        if version > VERSION:
+            raise ValueError(
+                f"the scheme is of version {version} and this mrope reads up to {VERSION}; upgrade it"
+            )
+        parts = {name: part for name, part in saved.items() if name not in ("format", "version")}
+        check_keys("a saved scheme", parts, cls)
+        for name, kind in _PARTS.items():
+            if parts[name] is not None:
+                check_keys(name, parts[name], kind)
+                parts[name] = Spec.from_dict(parts[name]) if kind is Spec else kind(**parts[name])
+        return cls(**parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON that `load` reads back. The file appears whole or not at all."""
         target = Path(path).resolve()
         if not target.parent.is_dir() or (target.exists() and not target.is_file()):
             raise ValueError(f"path must name a file in a folder that exists; got {os.fspath(path)!r}")
-        document = {"format": FORMAT, "version": VERSION, **asdict(self)}
         draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
             with draft.open("x", encoding="utf-8") as file:
-                file.write(json.dumps(document, indent=2) + "\n")
+                file.write(json.dumps(self.to_dict(), indent=2) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
 
-
-def read_saved(document: Mapping[str, Any]) -> Scheme:
-    """The scheme that `save` wrote. Nothing has a default, so that no later default can change a file."""
-    version = document.get("version")
-    if type(version) is not int or version < 1:
-        raise ValueError(f"a saved scheme's version must be a positive integer; got {version!r}")
-    if version > VERSION:
-        raise ValueError(
-            f"the scheme is of version {version} and this mrope reads up to {VERSION}; upgrade it"
-        )
-    _check_keys("a saved scheme", document, ["format", "version", *_PARTS])
-    parts: dict[str, Any] = dict.fromkeys(_PARTS)
-    for name, kind in _PARTS.items():
-        if document[name] is not None:
-            _check_keys(name, document[name], [field.name for field in fields(kind)])
-            parts[name] = kind(**document[name])
-    return Scheme(**parts)
+    def _require_rule(self, user: str) -> Rule:
+        if self.rule is None:
+            raise ValueError(f"{user} needs the scheme of a model that takes images; got one for text alone")
+        return self.rule
 
 
-def _check_keys(name: str, part: object, keys: list[str]) -> None:
-    if not isinstance(part, Mapping) or set(part) != set(keys):
-        found = list(part) if isinstance(part, Mapping) else type(part).__name__
-        raise ValueError(f"{name} must have the keys {keys}; got {found}")
+def _differences(name: str, ours: Any, theirs: Any) -> list[str]:
+    if name == "layout":
+        before, after = (layout or "the model's own layout" for layout in (ours, theirs))
+        return [f"images and video follow {after}, not {before}"]
+    if ours is None or theirs is None:
+        return ["there is none, where there was one" if ours else "there is one, where there was none"]
+    if isinstance(ours, Spec):
+        return ours.differences(theirs)
+    values = ((each.name, getattr(ours, each.name), getattr(theirs, each.name)) for each in fields(Rule))
+    return [f"{key} is {after!r}, not {before!r}" for key, before, after in values if before != after]

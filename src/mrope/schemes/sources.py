@@ -9,9 +9,10 @@ from typing import Any
 
 from mrope.schemes.configs import read_config
 from mrope.schemes.presets import PRESETS
-from mrope.schemes.scheme import FORMAT, Scheme, read_saved
+from mrope.schemes.scheme import FORMAT, Scheme
 
 MAX_FILE_BYTES = 2**24
+STORED_KEY = "mrope_scheme"  # Where a patched model's config keeps a scheme other than its family's.
 _CONFIG_NAME = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 
@@ -36,7 +37,9 @@ def load(source: object) -> Scheme:
 
 
 def _read(document: Mapping[str, Any]) -> Scheme:
-    return read_saved(document) if document.get("format") == FORMAT else read_config(document)
+    if document.get(STORED_KEY) is not None:
+        return Scheme.from_dict(document[STORED_KEY])
+    return Scheme.from_dict(document) if document.get("format") == FORMAT else read_config(document)
 
 
 def _load_named(source: str | os.PathLike[str]) -> Scheme:
@@ -48,7 +51,7 @@ def _load_named(source: str | os.PathLike[str]) -> Scheme:
     # As in transformers, a checkpoint on disk goes before anything else of its name.
     if not os.path.isfile(path):
         if source in PRESETS:
-            return read_config(PRESETS[name])
+            return load(PRESETS[name])
         if folder:
             raise ValueError(f"the folder {name!r} has no {_CONFIG_NAME}")
         if not isinstance(source, str) or not _HUB_ID.fullmatch(source):

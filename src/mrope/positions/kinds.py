@@ -1,0 +1,28 @@
+"""What each token stands for, where a batch has no `mm_token_type_ids` to say so."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mrope.positions.arrays import Array
+from mrope.positions.rule import Rule
+
+TEXT, IMAGE, VIDEO, AUDIO = range(4)  # The values of mm_token_type_ids.
+
+
+def kinds_of_tokens(ids: Array, rule: Rule | None, bounds: Sequence[int] = ()) -> Array:
+    """The kinds of `[batch, seq]` token ids. `bounds` are those of the samples in a packed row."""
+    kinds = np.zeros(ids.shape, np.int8)
+    if rule is None:
+        return kinds
+    kinds[ids == rule.image_token_id] = IMAGE
+    kinds[ids == rule.video_token_id] = VIDEO
+    if rule.audio_token_id is not None:
+        kinds[ids == rule.audio_token_id] = AUDIO
+    if rule.video_markers is not None and (opens := ids == rule.video_markers[0]).any():
+        is_turn = opens | (ids == rule.video_markers[1])
+        # A sample that was cut short leaves its video open, and that must not reach the next one.
+        is_turn[:, [bound for bound in bounds if bound < ids.shape[1]]] = True
+        last_turn = np.maximum.accumulate(is_turn * np.arange(ids.shape[1]), axis=1)
+        kinds[np.take_along_axis(opens, last_turn, axis=1) & (kinds == IMAGE)] = VIDEO
+    return kinds

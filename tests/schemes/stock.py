@@ -1,0 +1,137 @@
+"""Each family's own transformers classes, and prompts in that family's tokens."""
+
+import copy
+import sys
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from packaging.version import Version
+
+FAMILIES = (
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe"),
+    *("qwen4_exp", "qwen2_5_omni", "qwen3_omni_moe", "glm4v", "glm4v_moe", "glm46v", "glm_ocr"),
+    *("ernie4_5_vl_moe", "paddleocr_vl", "cosmos3_edge", "cosmos3_omni"),
+)
+OMNI = {"qwen2_5_omni": "Qwen2_5Omni", "qwen3_omni_moe": "Qwen3OmniMoe"}
+WHOLE_VIDEOS = ("qwen2_vl", "qwen2_5_vl", "ernie4_5_vl_moe", "paddleocr_vl", *OMNI)
+# 5.17 lets text overlap a video's times, and rounds Qwen2.5-VL's seconds before it multiplies.
+WRONG_VIDEO_TIME = Version(transformers.__version__) < Version("5.27")
+# The defaults of these classes do not fit together, so they get the values of a checkpoint.
+_HALF, _QUARTER = ({"rope_parameters": {"partial_rotary_factor": share}} for share in (0.5, 0.25))
+_TEXT = {
+    **dict.fromkeys(("glm4v", "glm46v"), _HALF),
+    **dict.fromkeys(("glm4v_moe", "qwen3_omni_moe"), {"head_dim": 128}),  # noqa: RUF024
+    "qwen4_moe": _QUARTER,
+}
+_THINKER = {"vision_start_token_id": 151_652, "audio_config": {"encoder_layers": 1, "n_window": 50}}
+
+
+def document_of(family, text=(), **settings):
+    """A config.json that leaves to the class whatever it can."""
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
+    own = copy.deepcopy({"text_config": _TEXT.get(family, {}) | dict(text), **settings})
+    return {"model_type": family, **({"thinker_config": _THINKER | own} if family in OMNI else own)}
+
+
+def config_of(document):
+    return transformers.AutoConfig.for_model(**copy.deepcopy(document))
+
+
+@cache
+def stock_model(family, **settings):
+    """The model that has `get_rope_index`, without weights."""
+    layers = {"num_hidden_layers": 1, "pad_token_id": None}
+    config = config_of(document_of(family, layers, vision_config={"num_hidden_layers": 1}, **settings))
+    with torch.device("meta"):
+        if family in OMNI:
+            thinker = getattr(transformers, f"{OMNI[family]}ThinkerForConditionalGeneration")
+            return thinker(config.thinker_config)
+        return transformers.AutoModel.from_config(config)
+
+
+def rotary_class(model, *, vision):
+    """The class that makes the cos and sin of the tower or of the text, or None, and its Python module."""
+    for module in model.modules():
+        kind = type(module)
+        if kind.__name__.endswith("RotaryEmbedding") and ("Vision" in kind.__name__) == vision:
+            return kind, sys.modules[kind.__module__]
+    return None, None
+
+
+def assert_same_angles(spec, position, cos, sin):
+    """Small angles are compared by ratio, which checks the axis and frequency of even the slowest pair."""
+    angles = position[list(spec.axes)] * torch.tensor(spec.frequencies, dtype=torch.float64)
+    angles = angles.repeat(2) if spec.pairing == "half" else angles.repeat_interleave(2)
+    cos, sin = cos.flatten().double(), sin.flatten().double()
+    torch.testing.assert_close(torch.atan2(sin, cos), angles, rtol=2e-6, atol=0)
+    torch.testing.assert_close(cos.hypot(sin), torch.full_like(cos, spec.amplitude), rtol=2e-6, atol=0)
+
+
+def random_batch(chance, family, config, *, soundtracks=False):
+    """What the family's processor returns for a few random conversations, padded on a random side."""
+    media = {"image_grid_thw": [], "video_grid_thw": [], "seconds": [], "audio_tokens": []}
+    rows = []
+    for row in range(chance.randint(1, 3)):
+        items = chance.choices(["image", "video", "audio"][: 2 + (family in OMNI)], k=chance.randint(0, 3))
+        tokens = [(11, 0)] * chance.randint(2, 9)
+        for item in chance.sample(items := items + ["image", "video"] * (row == 0), len(items)):
+            tokens += _item_tokens(chance, item, family, config, media, soundtracks)
+            tokens += [(11, 0)] * chance.choice([0, 1, 3, 40])
+        rows.append(torch.tensor([(*token, 1) for token in tokens]))
+    side = chance.choice(["left", "right"])
+    ids, kinds, mask = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side).unbind(2)
+    batch = {"input_ids": ids, "attention_mask": mask} | {key: torch.tensor(media[key]) for key in media}
+    seconds, audio_tokens = batch.pop("seconds"), batch.pop("audio_tokens")
+    if family not in OMNI:
+        timing = {"second_per_grid_ts": seconds} if family == "qwen2_5_vl" else {}
+        return batch | timing | {"mm_token_type_ids": kinds}
+    # The numbers of spectrogram frames that each audio encoder turns into so many tokens.
+    frames = (
+        4 * audio_tokens if family == "qwen2_5_omni" else audio_tokens // 13 * 100 + audio_tokens % 13 * 8
+    )
+    return batch | {"video_second_per_grid": seconds, "audio_feature_lengths": frames}
+
+
+def _item_tokens(chance, item, family, config, media, soundtracks):
+    """The (id, kind) of one item's tokens and markers."""
+    opening, closing = (getattr(config, "vision_start_token_id", 12), 0), (13, 0)
+    height, width = chance.sample(range(1, 6), 2)
+    if item == "image":
+        media["image_grid_thw"].append([1, 2 * height, 2 * width])
+        return [opening, *[(config.image_token_id, 1)] * (height * width), closing]
+    if has_audio := item == "audio" or soundtracks:
+        media["audio_tokens"].append(chance.choice([1, 7, 30, 120]))
+        audio, listening = (
+            [(config.audio_token_id, 3)] * media["audio_tokens"][-1],
+            config.audio_start_token_id,
+        )
+    if item == "audio":
+        return [(listening, 0), *audio, closing]
+
+    frames = 1 if WRONG_VIDEO_TIME and family in WHOLE_VIDEOS and family not in OMNI else chance.randint(1, 7)
+    media["video_grid_thw"].append([frames * (1 + (family == "ernie4_5_vl_moe")), 2 * height, 2 * width])
+    media["seconds"].append(20 / chance.randint(2, 100))
+    frame = [(config.image_token_id if family.startswith("glm") else config.video_token_id, 2)] * (
+        height * width
+    )
+    if has_audio:
+        mixed = frame[1:] + frame * (frames - 1) + audio  # Only their numbers count, after the first.
+        return [opening, (listening, 0), frame[0], *chance.sample(mixed, len(mixed)), closing, closing]
+    if family in WHOLE_VIDEOS:
+        return [opening, *frame * frames, closing]
+    stamped = [(11, 0), opening, *frame, closing] * frames
+    if family.startswith("glm"):
+        return [(config.video_start_token_id, 0), *stamped, (config.video_end_token_id, 0)]
+    return stamped
+
+
+def stock_positions(model, batch, *, soundtracks=False):
+    if "video_second_per_grid" not in batch:
+        return model.get_rope_index(**batch)
+    names = {"video_second_per_grid": "second_per_grids", "audio_feature_lengths": "audio_seqlens"}
+    arguments = {names.get(key, key): value for key, value in batch.items()}
+    ids, deltas = model.get_rope_index(**arguments, use_audio_in_video=soundtracks)
+    return ids * batch["attention_mask"], deltas  # Qwen2.5-Omni fills padding with 1.
