@@ -13,8 +13,10 @@ import transformers
 import mrope
 from benchmarks.timing import markdown_table, race
 from mrope.positions import blocks, grids
+from mrope.positions.kinds import AUDIO, IMAGE, TEXT, VIDEO
 
-TEXT, IMAGE, VIDEO = 0, 1, 2
+OMNI = {"qwen2_5_omni": "Qwen2_5Omni", "qwen3_omni_moe": "Qwen3OmniMoe"}
+MARKERS = (151_652, 151_647)  # Those that open a video and its audio.
 
 
 def make_batch(rows: list[list[tuple[int, int]]], **media: list) -> dict[str, torch.Tensor]:
@@ -22,7 +24,7 @@ def make_batch(rows: list[list[tuple[int, int]]], **media: list) -> dict[str, to
     kinds = [torch.tensor(runs)[:, 0].repeat_interleave(torch.tensor(runs)[:, 1]) for runs in rows]
     pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
     return {
-        "input_ids": torch.tensor([11, 151_655, 151_656])[pad(kinds)],
+        "input_ids": torch.tensor([11, 151_655, 151_656, 151_646])[pad(kinds)],
         "attention_mask": pad([torch.ones_like(row) for row in kinds]),
         "mm_token_type_ids": pad(kinds),
         **{name: torch.tensor(values) for name, values in media.items()},
@@ -55,9 +57,32 @@ def timed_video(frames: int) -> dict[str, torch.Tensor]:
     return make_batch([runs], video_grid_thw=[[frames, 24, 44]], second_per_grid_ts=[1.0])
 
 
+def video_with_audio(seconds: int) -> dict[str, torch.Tensor]:
+    runs = [(TEXT, 15), *[(VIDEO, 8 * 8), (AUDIO, 25)] * seconds, (TEXT, 20)]
+    batch = make_batch([runs], video_grid_thw=[[seconds, 16, 16]], video_second_per_grid=[1.0])
+    batch["input_ids"][0, 13:15] = torch.tensor(MARKERS)
+    del batch["mm_token_type_ids"]
+    return batch
+
+
 def stock_model(model_type: str) -> torch.nn.Module:
     with torch.device("meta"):
-        return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model_type))
+        if model_type not in OMNI:
+            return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model_type))
+        thinker = getattr(transformers, f"{OMNI[model_type]}ThinkerForConditionalGeneration")
+        settings = {"text_config": {"head_dim": 128}, "audio_config": {"n_window": 50}}
+        return thinker(thinker.config_class(vision_start_token_id=MARKERS[0], **settings))
+
+
+def stock_call(model: torch.nn.Module, batch: dict) -> Callable:
+    if "video_second_per_grid" not in batch:
+        return partial(model.get_rope_index, **batch)
+    tokens = (batch["input_ids"] == model.config.audio_token_id).sum(1)
+    # The spectrogram frames that each audio encoder turns into so many tokens.
+    frames = 4 * tokens if "qwen2_5" in model.config.model_type else tokens // 13 * 100 + tokens % 13 * 8
+    arguments = {key: value for key, value in batch.items() if key != "video_second_per_grid"}
+    timing = {"audio_seqlens": frames, "second_per_grids": batch["video_second_per_grid"]}
+    return partial(model.get_rope_index, **arguments, **timing, use_audio_in_video=True)
 
 
 def forget_shapes() -> None:
@@ -66,7 +91,7 @@ def forget_shapes() -> None:
 
 
 def compare(work: str, model: torch.nn.Module, batch: dict, target: int = 0, cold: bool = False) -> list[str]:
-    positions, stock = mrope.load(model.config).positions, partial(model.get_rope_index, **batch)
+    positions, stock = mrope.load(model.config).positions, stock_call(model, batch)
 
     def ours() -> mrope.Positions:
         if cold:
@@ -109,6 +134,14 @@ def grow(preset: str, video: Callable[[int], dict], frames: tuple[int, int]) -> 
     ]
 
 
+def time_variants() -> list[list[str]]:
+    model, batch = mrope.load("qwen2.5-vl"), timed_video(1024)
+    names = ("vanilla", "v2pe", "mrope-i", "videorope", "mmrope", "circlerope")
+    schemes = {"the model's own": model} | {name: model.variant(name) for name in names}
+    seconds = race({name: partial(scheme.positions, batch) for name, scheme in schemes.items()}, seconds=3)
+    return [[name, f"{each * 1e3:.2g} ms"] for name, each in seconds.items()]
+
+
 def main() -> None:
     qwen3, qwen2_5 = stock_model("qwen3_vl"), stock_model("qwen2_5_vl")
     ratios = [
@@ -117,9 +150,12 @@ def main() -> None:
         compare("the same, every shape seen for the first time", qwen3, mixed_images(), cold=True),
         compare("Qwen3-VL, 1,024 frames", qwen3, timestamped_video(1024), 20),
         compare("Qwen2.5-VL, 1,024 frames", qwen2_5, timed_video(1024)),
+        compare("Qwen2.5-Omni, 2 minutes with audio", stock_model("qwen2_5_omni"), video_with_audio(120)),
+        compare("Qwen3-Omni, the same", stock_model("qwen3_omni_moe"), video_with_audio(120)),
     ]
     header = ["Work", "Tokens", "transformers", "mrope", "Ratio", "Target"]
     print(markdown_table(header, ratios), end="\n\n")
+    print(markdown_table(["Qwen2.5-VL, 1,024 frames, under", "Time"], time_variants()), end="\n\n")
     growths = [
         grow(preset, video, frames)
         for frames in ((1024, 10_240), (10_240, 20_480))

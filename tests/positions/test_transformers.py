@@ -7,14 +7,12 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from packaging.version import Version
 from transformers.vision_utils import get_vision_position_ids
 
 import mrope
 from tests.positions.prompts import PRESETS, Clip, Picture, make_batch, media, texts
+from tests.schemes.stock import WRONG_VIDEO_TIME
 
-# 5.17 lets text overlap a video's times, and rounds Qwen2.5-VL's seconds before it multiplies.
-WRONG_VIDEO_TIME = Version(transformers.__version__) < Version("5.27")
 MODEL_TYPES = dict(zip(PRESETS, ("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), strict=True))
 # transformers needs text between media.
 spaced_prompts = st.builds(

@@ -14,6 +14,7 @@ FAMILIES = (
     *("qwen4_exp", "qwen2_5_omni", "qwen3_omni_moe", "glm4v", "glm4v_moe", "glm46v", "glm_ocr"),
     *("ernie4_5_vl_moe", "paddleocr_vl", "cosmos3_edge", "cosmos3_omni"),
 )
+POSITION = torch.tensor([1, 2, 3])
 OMNI = {"qwen2_5_omni": "Qwen2_5Omni", "qwen3_omni_moe": "Qwen3OmniMoe"}
 WHOLE_VIDEOS = ("qwen2_vl", "qwen2_5_vl", "ernie4_5_vl_moe", "paddleocr_vl", *OMNI)
 # 5.17 lets text overlap a video's times, and rounds Qwen2.5-VL's seconds before it multiplies.
@@ -21,8 +22,10 @@ WRONG_VIDEO_TIME = Version(transformers.__version__) < Version("5.27")
 # The defaults of these classes do not fit together, so they get the values of a checkpoint.
 _HALF, _QUARTER = ({"rope_parameters": {"partial_rotary_factor": share}} for share in (0.5, 0.25))
 _TEXT = {
-    **dict.fromkeys(("glm4v", "glm46v"), _HALF),
-    **dict.fromkeys(("glm4v_moe", "qwen3_omni_moe"), {"head_dim": 128}),  # noqa: RUF024
+    "glm4v": _HALF,
+    "glm46v": _HALF,
+    "glm4v_moe": {"head_dim": 128},
+    "qwen3_omni_moe": {"head_dim": 128},
     "qwen4_moe": _QUARTER,
 }
 _THINKER = {"vision_start_token_id": 151_652, "audio_config": {"encoder_layers": 1, "n_window": 50}}
@@ -61,9 +64,9 @@ def rotary_class(model, *, vision):
     return None, None
 
 
-def assert_same_angles(spec, position, cos, sin):
-    """Small angles are compared by ratio, which checks the axis and frequency of even the slowest pair."""
-    angles = position[list(spec.axes)] * torch.tensor(spec.frequencies, dtype=torch.float64)
+def assert_same_angles(spec, cos, sin):
+    """At `POSITION`. Angles are compared by ratio, which checks the axis and rate of the slowest pair too."""
+    angles = POSITION[list(spec.axes)] * torch.tensor(spec.frequencies, dtype=torch.float64)
     angles = angles.repeat(2) if spec.pairing == "half" else angles.repeat_interleave(2)
     cos, sin = cos.flatten().double(), sin.flatten().double()
     torch.testing.assert_close(torch.atan2(sin, cos), angles, rtol=2e-6, atol=0)

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 import mrope
-from mrope import Spec
+from mrope import Rule, Spec
+from tests.schemes.stock import POSITION, assert_same_angles, document_of
 
 ROTARY_CLASSES = {
     "llama": ("LlamaRotaryEmbedding", None),
@@ -20,7 +21,6 @@ ROTARY_CLASSES = {
 }
 MULTIMODAL = [name for name, (_, vision) in ROTARY_CLASSES.items() if vision]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
-POSITION = torch.tensor([1, 2, 3])
 
 
 def config_of(model_type, text):
@@ -28,12 +28,8 @@ def config_of(model_type, text):
 
 
 def assert_same_rotation(spec, cos, sin):
-    """Small angles are compared by ratio, which checks the axis and frequency of even the slowest pair."""
-    angles = POSITION[list(spec.axes)] * torch.tensor(spec.frequencies, dtype=torch.float64)
-    cos, sin = cos.flatten().double(), sin.flatten().double()
-    torch.testing.assert_close(torch.atan2(sin, cos), angles.repeat(2), rtol=2e-6, atol=0)
-    torch.testing.assert_close(cos.hypot(sin), torch.full_like(cos, spec.amplitude), rtol=2e-6, atol=0)
-    assert (spec.head_dim, spec.pairing) == (len(cos), "half")
+    assert_same_angles(spec, cos, sin)
+    assert (spec.head_dim, spec.pairing) == (cos.numel(), "half")
 
 
 def assert_read_like_transformers(document):
@@ -139,6 +135,59 @@ def test_every_spelling_gives_one_scheme(model_type):
 def test_presets_hold_the_published_values(preset, text, vision_head_dim, video_time, tokens_per_second):
     rule = mrope.Rule(video_time, 2, 151_655, 151_656, tokens_per_second)
     assert mrope.load(preset) == mrope.Scheme(text, Spec.axial(vision_head_dim), rule)
+
+
+def test_presets_of_the_other_families():
+    qwen3_5, glm, omni, omni3 = map(mrope.load, ["qwen3.5", "glm-4.1v", "qwen2.5-omni", "qwen3-omni"])
+    assert qwen3_5.text == Spec.interleaved(256, (11, 11, 10), base=1e7, rotary_dim=64)
+    assert glm.text == Spec.chunked(128, (8, 12, 12), pairing="adjacent", rotary_dim=64)
+    assert omni.text == Spec.chunked(128, (16, 24, 24), base=1e6)
+    assert omni3.text == Spec.interleaved(128, (24, 20, 20), base=1e6)
+    assert [each.vision.head_dim for each in (qwen3_5, glm, omni, omni3)] == [72, 128, 80, 72]
+    assert qwen3_5.rule == Rule("timestamps", 2, 248_056, 248_057)
+    assert glm.rule == Rule("timestamps", 2, 151_343, 151_344, video_markers=(151_341, 151_342))
+    assert omni.rule == Rule("seconds", 2, 151_655, 151_656, 25, audio_token_id=151_646, seconds_per_chunk=2)
+    assert omni3.rule == Rule("seconds", 2, 151_655, 151_656, 13, audio_token_id=151_675, fractional=True)
+
+
+def test_a_borrowed_decoder_and_tower_follow_their_own_model_types():
+    text, vision = {"model_type": "glm4v_moe_text", "head_dim": 128}, {"model_type": "glm_ocr_vision"}
+    document = document_of("glm46v", text, vision_config=vision)
+    scheme = mrope.load(document)
+    assert (scheme.text, scheme.vision) == (Spec.chunked(128, (8, 12, 12), rotary_dim=64), Spec.axial(64))
+    assert mrope.load(transformers.AutoConfig.for_model(**document)) == scheme
+
+
+def test_paddleocr_may_be_flat():
+    document = {"model_type": "paddleocr_vl", "head_dim": 64, "rope_scaling": {"mrope_section": [8, 14, 10]}}
+    scheme = mrope.load(document)
+    assert scheme.text == Spec.chunked(64, (8, 14, 10), base=5e5)
+    assert mrope.load(transformers.AutoConfig.for_model(**document)) == scheme
+
+
+def test_keys_that_a_class_never_reads_are_ignored():
+    vision = {"tokens_per_second": 2, "temporal_merge_size": 4}
+    document = document_of("qwen3_omni_moe", vision_config=vision, seconds_per_chunk=2)
+    assert mrope.load(document) == mrope.load(document_of("qwen3_omni_moe"))
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "message"),
+    [
+        ("ernie4_5_vl_moe", {"rope_scaling": {"mrope_section": [20, 22, 22]}}, "equally many"),
+        ("ernie4_5_vl_moe", {"rope_scaling": {"mrope_section": [22, 22, 10]}}, "54 pairs given, 64 needed"),
+        ("ernie4_5_vl_moe", {"rope_scaling": YARN}, "one of default, mrope; got 'yarn'"),
+        ("cosmos3_edge", {"rope_scaling": YARN}, "one of default, mrope; got 'yarn'"),
+        ("qwen3_5", {"partial_rotary_factor": 1.5}, "partial_rotary_factor must be above 0 and at most 1"),
+        ("qwen3_5", {"partial_rotary_factor": "half"}, "partial_rotary_factor must be a finite"),
+        ("qwen4", {"rope_scaling": {"mrope_section": [11, 11, 10]}}, "32 pairs given, 128 needed"),
+        ("glm4v", {}, "32 pairs given, 64 needed"),
+        ("glm46v", {"model_type": "mistral"}, "model_type of text_config must be one of .*got 'mistral'"),
+    ],
+)
+def test_what_another_family_cannot_honour_is_refused(family, text, message):
+    with pytest.raises(ValueError, match=message):
+        mrope.load({"model_type": family, "text_config": text})
 
 
 @pytest.mark.parametrize(("preset", "base"), [("llama-2", 1e4), ("qwen2", 1e6), ("qwen3", 1e6)])

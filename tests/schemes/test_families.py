@@ -10,6 +10,7 @@ import mrope
 from tests.schemes.stock import (
     FAMILIES,
     OMNI,
+    POSITION,
     assert_same_angles,
     config_of,
     document_of,
@@ -18,8 +19,6 @@ from tests.schemes.stock import (
     stock_model,
     stock_positions,
 )
-
-POSITION = torch.tensor([1, 2, 3])
 
 
 class Seen(Exception):
@@ -37,7 +36,7 @@ def assert_same_ids(scheme, model, batch, soundtracks=False):
 def assert_same_text_rotation(spec, model, ids):
     rotary, modeling = rotary_class(model, vision=False)
     tables = rotary(model.config.text_config)
-    assert_same_angles(spec, POSITION, *tables(torch.ones(1), POSITION.view(3, 1, 1)))
+    assert_same_angles(spec, *tables(torch.ones(1), POSITION.view(3, 1, 1)))
     q, k = torch.randn(2, ids.shape[1], 2, ids.shape[2], spec.head_dim)
     expected = modeling.apply_rotary_pos_emb(q, k, *tables(q, ids))
     # The error is that of transformers' float32 angles.
@@ -71,7 +70,7 @@ def assert_same_tower_rotation(scheme, model, grids):
         return
     tables, ids = rotary(model.config.vision_config), scheme.vision_ids(grids)
     assert torch.equal(ids.T, tower_ids(model, rotary, grids))
-    assert_same_angles(scheme.vision, POSITION, *tables(torch.ones(1), POSITION[None, 1:]))
+    assert_same_angles(scheme.vision, *tables(torch.ones(1), POSITION[None, 1:]))
     q, k = torch.randn(2, ids.shape[1], 2, scheme.vision.head_dim)
     expected = modeling.apply_rotary_pos_emb_vision(q, k, *tables(q, ids.T))
     torch.testing.assert_close(mrope.Rope(scheme.vision)(q, k, ids), expected, rtol=0, atol=1e-5)

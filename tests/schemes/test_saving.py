@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import mrope
-from mrope import Rule, Scheme, Spec, YaRN
+from mrope import Dynamic, Layout, LongRoPE, Rule, Scheme, Spec, YaRN
 from mrope.schemes.presets import PRESETS
+from mrope.schemes.variants import VARIANTS
 
 VERSION_1 = Path(__file__).with_name("version1.json")  # Never edit it: add a file for each new version.
 
@@ -18,6 +19,7 @@ def test_version_1_is_read():
     assert scheme.text == Spec(12, (0, 2, 1, 0), (1.0, 0.1, 0.01, 0.0), "adjacent", 1.25)
     assert scheme.vision == Spec(8, (1, 1, 2, 2), (1.0, 0.01, 1.0, 0.01))
     assert scheme.rule == Rule("seconds", 2, 7, 9, 3)
+    assert scheme.layout == Layout.scaled((4, 8, 6), time_step=0.5)
 
 
 def test_version_1_is_written(tmp_path):
@@ -25,14 +27,32 @@ def test_version_1_is_written(tmp_path):
     assert json.loads((tmp_path / "scheme.json").read_bytes()) == json.loads(VERSION_1.read_bytes())
 
 
-@pytest.mark.parametrize(
-    "scheme",
-    [*map(mrope.load, PRESETS), Scheme(Spec.shared(80, rotary_dim=48, scaling=YaRN(3, 256_000)))],
-    ids=[*PRESETS, "custom"],
-)
+STRETCHED = mrope.load("qwen3-vl").replace(text=Spec.cyclic(48, scaling=Dynamic(2, 4096)))
+SCHEMES = {
+    **{name: mrope.load(name) for name in PRESETS},
+    **{name: STRETCHED.variant(name, **({"kv_heads": 4} if name == "mhrope" else {})) for name in VARIANTS},
+    "yarn": Scheme(Spec.shared(80, rotary_dim=48, scaling=YaRN(3, 256_000))),
+    "longrope": Scheme(Spec.plain(4, scaling=LongRoPE([1, 1.1], [2, 7], 512, 1.2))),
+    "ernie": mrope.load({"model_type": "ernie4_5_vl_moe"}),
+    "paddle": mrope.load({"model_type": "paddleocr_vl"}),
+}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
 def test_round_trips_are_exact(tmp_path, scheme):
     scheme.save(str(tmp_path / "scheme.json"))
-    assert {mrope.load(tmp_path / "scheme.json"), pickle.loads(pickle.dumps(scheme))} == {scheme}
+    assert json.loads((tmp_path / "scheme.json").read_bytes()) == scheme.to_dict()
+    copies = (mrope.load(tmp_path / "scheme.json"), Scheme.from_dict(scheme.to_dict()))
+    assert {*copies, pickle.loads(pickle.dumps(scheme))} == {scheme}
+
+
+def test_a_scheme_stored_in_a_config_outranks_the_family(tmp_path):
+    config = {"model_type": "qwen3_vl", "text_config": {"rope_scaling": {"rope_type": "unknown"}}}
+    config["mrope_scheme"] = SCHEMES["hope"].to_dict()
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert mrope.load(config) == mrope.load(tmp_path) == SCHEMES["hope"]
+    with pytest.raises(ValueError, match=r"saved scheme must be a mapping .*got 'hope'"):
+        mrope.load(config | {"mrope_scheme": "hope"})
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
@@ -65,6 +85,17 @@ def test_save_needs_a_place_for_a_file(tmp_path, name):
         (lambda saved: saved["text"].pop("pairing"), "text must have the keys"),
         (lambda saved: saved["text"].update(offset=4), "text must have the keys"),
         (lambda saved: saved["text"]["frequencies"].pop(), "frequencies must"),
+        (lambda saved: saved.update(rule=None), "a layout needs"),
+        (lambda saved: saved["layout"].pop("span"), "layout must have the keys"),
+        (lambda saved: saved["layout"].update(design="spiral"), "design must"),
+        (lambda saved: saved["layout"].update(radius=3), "takes the settings .*got radius"),
+        (lambda saved: saved["rule"].update(patch_order="columns"), "patch_order must"),
+        (lambda saved: saved["rule"].update(temporal_merge_size=0), "temporal_merge_size must"),
+        (lambda saved: saved["rule"].update(video_markers=[1]), "video_markers must"),
+        (lambda saved: saved["rule"].update(audio_token_id=7), "must differ"),
+        (lambda saved: saved["rule"].update(fractional=True), "need an audio_token_id"),
+        (lambda saved: saved["rule"].update(fractional=0), "fractional must"),
+        (lambda saved: saved["rule"].update(audio_token_id=8, seconds_per_chunk=0.1), "one time step"),
         (lambda saved: saved["rule"].update(video_time="beats"), "video_time must"),
         (lambda saved: saved["rule"].update(video_time="frames"), "tokens_per_second needs"),
         (lambda saved: saved["rule"].update(tokens_per_second=None), "tokens_per_second must"),

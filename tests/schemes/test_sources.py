@@ -124,7 +124,7 @@ def test_heavy_libraries_load_only_when_needed(tmp_path):
     code = f"""
 import sys, mrope
 def loaded(): return [name for name in ("numpy", "torch", "numba", "transformers") if name in sys.modules]
-mrope.load("qwen3-vl").save({str(tmp_path / "scheme.json")!r})
+mrope.load("qwen3-vl").variant("circlerope").save({str(tmp_path / "scheme.json")!r})
 scheme = mrope.load({str(tmp_path / "scheme.json")!r})
 print(loaded())
 scheme.positions({{"input_ids": [1, 2]}})

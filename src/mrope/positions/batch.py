@@ -17,8 +17,6 @@ from mrope.positions.omni import follow_omni_cursor
 from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
 
-__all__ = ["IMAGE", "VIDEO", "batch_positions"]
-
 
 def batch_positions(
     batch: Mapping[str, object],

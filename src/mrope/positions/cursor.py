@@ -57,7 +57,7 @@ def follow_cursor(
         nexts.append(cursor)
         lengths.append(length)
 
-    ids = np.empty((axes, sum(counts)), np.float64 if fractional else np.int64)
+    ids: Array = np.empty((axes, sum(counts)), np.float64 if fractional else np.int64)
     if pieces:
         np.concatenate(pieces if axes == 3 else [piece[:axes] for piece in pieces], axis=1, out=ids)
         origins = np.array(offsets, ids.dtype)

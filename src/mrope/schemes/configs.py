@@ -88,7 +88,8 @@ def _text_spec(decoder: Decoder, section: Config) -> Spec:
     if decoder.allocation == "plain":
         return Spec.plain(head_dim, **table)
 
-    sections, pairs = rope.get("mrope_section", decoder.defaults["mrope_section"]), rotary_dim // 2
+    sections: Any = rope.get("mrope_section", decoder.defaults["mrope_section"])
+    pairs = rotary_dim // 2
     if decoder.allocation == "chunked":
         return Spec.chunked(head_dim, sections, **table)
     if decoder.allocation == "space_first":
