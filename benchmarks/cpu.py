@@ -46,9 +46,8 @@ def against_pytorch(shapes, lengths):
 def onnx_runtime(case):
     """Its operator on q and on k, with inputs and outputs bound beforehand so that nothing is allocated."""
     spec = case.spec
-    angles = torch.arange(int(case.ids.max()) + 1)[:, None] * torch.tensor(
-        spec.frequencies, dtype=torch.float64
-    )
+    rows = max(int(case.ids.max()) + 1, case.cell.tokens)  # it refuses a cache shorter than the sequence
+    angles = torch.arange(rows)[:, None] * torch.tensor(spec.frequencies, dtype=torch.float64)
     caches = [
         numpy_helper.from_array(getattr(angles, name)().float().numpy(), name) for name in ("cos", "sin")
     ]

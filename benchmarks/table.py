@@ -1,24 +1,35 @@
-"""The cos/sin table beside transformers' rotary module: `python -m benchmarks.table`."""
+"""The cos/sin table beside transformers' rotary module, on Linux: `python -m benchmarks.table`."""
+
+import re
+from functools import partial
+from pathlib import Path
 
 import torch
-from torch.profiler import profile
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
 import mrope
 from benchmarks.timing import markdown_table, race
+from mrope.rotary import pages
 
 FRAMES = (1024, 10_240)
 
 
-def peak_bytes(work):
-    with profile(profile_memory=True) as recording:
-        work()
-    changes = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(changes, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
+def on_fresh_memory(work):
+    pages._idle.clear()
+    work()
+
+
+def peak_megabytes(work):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+    pages._idle.clear()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    held = work()
+    grown = peak() - before
+    del held
+    return grown
 
 
 def compare(ids):
@@ -29,14 +40,14 @@ def compare(ids):
     cos_and_sin = torch.stack(stock(like.float(), first), dim=-2)[..., :64]
     torch.testing.assert_close(rope.table(first).values, cos_and_sin, rtol=0, atol=1e-4)
 
-    works = {"stock": lambda: stock(like, ids), "ours": lambda: rope.table(ids)}
-    times, peaks = race(works, 3), {name: peak_bytes(work) for name, work in works.items()}
+    ours, theirs = partial(rope.table, ids), partial(stock, like, ids)
+    times = race({"theirs": theirs, "fresh": partial(on_fresh_memory, ours), "ours": ours}, 3)
+    long = ids.shape[2] > 10_000
     return [
         f"{ids.shape[2]:,}",
-        *(f"{times[name] * 1e3:,.{3 if times[name] < 1e-3 else 1}f} ms" for name in works),
-        f"{times['stock'] / times['ours']:.1f}x",
-        f"{peaks['ours'] / 1e6:,.1f} MB",
-        f"{peaks['ours'] / peaks['stock']:.2f}",
+        *(f"{times[name] * 1e3:,.{0 if long else 3}f}" for name in ("theirs", "ours")),
+        *(f"{times['theirs'] / times[name]:.1f}x" for name in ("ours", "fresh")),
+        f"{peak_megabytes(theirs):,.0f} / {peak_megabytes(ours):,.0f}" if long else "",
     ]
 
 
@@ -45,7 +56,7 @@ def main():
     prompts += [[mrope.Text(8), mrope.Image(16, 16)] * frames for frames in FRAMES]
     rows = [compare(mrope.place(prompt).ids) for prompt in prompts]
     print("Qwen3-VL's table for a bf16 model. Target at 270K tokens: 10x, with half the peak memory.\n")
-    header = ["Tokens", "transformers", "mrope", "Speed-up", "Our peak memory", "Share of theirs"]
+    header = ["Tokens", "transformers, ms", "mrope, ms", "Speed-up", "On fresh memory", "Peak, MB"]
     print(markdown_table(header, rows))
 
 

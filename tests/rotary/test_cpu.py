@@ -103,11 +103,6 @@ def test_a_new_length_or_head_count_compiles_nothing():
     assert len(compiler._loaded) == compiled
 
 
-def test_outputs_large_enough_for_huge_pages():
-    inputs = make(QWEN3_VL, tokens=(1, 8200), heads=(1, 1))
-    assert_rounded_once(rope(*inputs), exact_pair(QWEN3_VL, *inputs))
-
-
 def test_kernels_come_from_disk_and_a_damaged_cache_does_no_harm(tmp_path):
     settings = {"NUMBA_CACHE_DIR": tmp_path, "OMP_NUM_THREADS": 1}
     assert cache_hits_in_a_new_process(**settings) == (0, 2)

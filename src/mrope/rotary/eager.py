@@ -1,11 +1,12 @@
 """Running the kernels. A call is checked and planned once per signature, so that repeats only launch."""
 
+import math
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from mrope.rotary import kernels
+from mrope.rotary import kernels, pages
 from mrope.rotary.checks import NAMES, check_rotation
 from mrope.rotary.kernels import reference
 from mrope.rotary.kernels.contract import Job, Launch, Rotation, Strides, Tensors, decode_angles
@@ -33,6 +34,8 @@ class Plan:
             backend = None
         self.has_kernel = backend is not None
         self.launch: Launch | None = None
+        large = pages.serves(q.device, max(x.numel() * x.itemsize for x in inputs[:2]))
+        self.allocate = pages.empty_like if large else torch.empty_like
         if backend is None:
             return
         outputs = inputs[:2] if inplace else tuple(torch.empty_like(x, device="meta") for x in inputs[:2])
@@ -64,7 +67,7 @@ class Plan:
         if self.launch is None:
             return self._run_on_copies(inputs)
         q, k = inputs[0], inputs[1]
-        outputs: Tensors = (q, k) if self.inplace else (torch.empty_like(q), torch.empty_like(k))
+        outputs: Tensors = (q, k) if self.inplace else (self.allocate(q), self.allocate(k))
         if len(inputs) > 5:
             outputs += (torch.empty_like(inputs[3]), torch.empty_like(inputs[4]))
         self.launch(inputs, outputs)
@@ -106,7 +109,11 @@ def tabulate(ids: Tensor, angles: str) -> Tensor:
     rates, amplitude, stretch = _constants(angles, ids.shape[0], ids.device)
     if stretch:
         rates = torch.stack((rates[0] * reference.stretch_for(ids, *stretch), rates[1]))
-    table = torch.empty(*ids.shape[1:], 2, rates.shape[1], dtype=torch.float32, device=ids.device)
+    shape = (*ids.shape[1:], 2, rates.shape[1])
+    if pages.serves(ids.device, 4 * math.prod(shape)):
+        table = pages.empty(shape, torch.float32)
+    else:
+        table = torch.empty(*shape, dtype=torch.float32, device=ids.device)
     backend.tabulate((ids if ids.dim() == 3 else ids.unsqueeze(1)).resolve_neg(), rates, amplitude, table)
     return table
 

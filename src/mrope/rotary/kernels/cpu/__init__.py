@@ -43,13 +43,9 @@ def prepare(job: Job) -> Launch:
         -1 if how.inverse else 1, how.eps, how.offset,
     )  # fmt: skip
     pack = _ADDRESSES[7 if job.backward else 5 if norm else 3].pack
-    large = not job.inplace and host.wants_huge_pages(elements * job.dtype.itemsize)
     address = Tensor.data_ptr
 
     def launch(inputs: Tensors, outputs: Tensors, *shares: int) -> bytes:
-        if large:
-            host.advise_huge_pages(outputs[0])
-            host.advise_huge_pages(outputs[1])
         record = pack(*map(address, inputs + outputs), *shares) + sizes
         host.run(rotate, record, blocks)
         return record
@@ -70,7 +66,6 @@ def tabulate(ids: Tensor, rates: Tensor, amplitude: float, table: Tensor) -> Non
     floating = ids.dtype != torch.int64
     if floating:
         ids = ids.double()
-    host.advise_huge_pages(table)
     addresses = ids.data_ptr(), rates.data_ptr(), table.data_ptr()
     record = struct.pack("10q d", *addresses, *ids.stride(), *ids.shape, rates.shape[1], amplitude)
     host.run(compile_variant(loops.tabulate, floating), record, table.numel() // (2 * _PAIRS_PER_BLOCK))

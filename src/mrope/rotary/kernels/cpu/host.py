@@ -1,7 +1,6 @@
-"""What the CPU kernels borrow from the process: PyTorch's threads, and huge pages."""
+"""Running a CPU kernel on PyTorch's own threads."""
 
 import ctypes
-import mmap
 import os
 import struct
 
@@ -11,7 +10,6 @@ from mrope.rotary.kernels.cpu.compiler import CFunction
 
 # A kernel's record starts with the functions that give a thread its number and the size of its team.
 _ALONE = struct.pack("2q", 0, 0)
-_HUGE_PAGE_BYTES = 2 << 20
 
 # PyTorch's own OpenMP threads are already awake. A second pool would compete with them for the cores, and
 # Numba's changes torch.get_num_threads() and kills forked children.
@@ -38,15 +36,3 @@ def run(kernel: CFunction, record: bytes, parts: int) -> None:
         _runtime.GOMP_parallel(kernel, _team + record, threads, 0)
     else:
         kernel(_ALONE + record)
-
-
-def wants_huge_pages(nbytes: int) -> bool:
-    return nbytes >= 2 * _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
-
-
-def advise_huge_pages(fresh: torch.Tensor) -> None:
-    """Faulting a large new tensor in by 4 KiB pages costs several times more than filling it."""
-    if wants_huge_pages(fresh.nbytes):
-        skip = -fresh.data_ptr() % mmap.PAGESIZE
-        size = (fresh.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
-        _runtime.madvise(ctypes.c_void_p(fresh.data_ptr() + skip), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
