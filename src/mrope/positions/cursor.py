@@ -17,7 +17,7 @@ class Placed(NamedTuple):
 
     ids: Array  # [axes, tokens], padding included.
     nexts: list[Any]
-    lengths: list[int]
+    deltas: list[Any]
 
     def to_positions(
         self,
@@ -27,11 +27,11 @@ class Placed(NamedTuple):
         mask: Array | None = None,
         cu_seqlens: Array | None = None,
     ) -> Positions:
-        ids, nexts = self.ids, np.array(self.nexts, self.ids.dtype)
+        ids, nexts, deltas = self
         return Positions(
             to_tensor(ids.reshape(len(ids), rows, columns), device),
-            to_tensor(nexts, device),
-            to_tensor((nexts - np.array(self.lengths, ids.dtype))[:, None], device),
+            to_tensor(np.array(nexts, ids.dtype), device),
+            to_tensor(np.array(deltas, ids.dtype)[:, None], device),
             None if mask is None else to_tensor(mask, device),
             None if cu_seqlens is None else to_tensor(cu_seqlens.astype(np.int32), device),
         )
@@ -42,7 +42,7 @@ def follow_cursor(
 ) -> Placed:
     """Join the samples' blocks, in order."""
     fractional = fractional or (layout is not None and layout.fractional)
-    pieces, counts, offsets, nexts, lengths = [], [], [], [], []
+    pieces, counts, offsets, nexts, deltas = [], [], [], [], []
     for blocks, cursor in zip(samples, read_starts(start, len(samples), fractional), strict=True):
         length = 0
         for coordinates, tokens, span, _ in blocks:
@@ -55,7 +55,7 @@ def follow_cursor(
             else:
                 offsets.append(0)
         nexts.append(cursor)
-        lengths.append(length)
+        deltas.append(cursor - length)
 
     ids: Array = np.empty((axes, sum(counts)), np.float64 if fractional else np.int64)
     if pieces:
@@ -65,7 +65,7 @@ def follow_cursor(
             moves = np.array([block.kind != GRID for blocks in samples for block in blocks])
             origins = np.stack([origins, origins * moves, origins * moves])
         ids += origins.repeat(counts, axis=-1)
-    return Placed(ids, nexts, lengths)
+    return Placed(ids, nexts, deltas)
 
 
 def read_starts(start: object, samples: int, fractional: bool) -> list[Any]:

@@ -19,7 +19,10 @@ def item_block(sides: tuple[int, int, int], tokens: int, pace: Pace, layout: Lay
     total = frames * height * width
     if layout is not None and layout.time_step is not None:
         pace = Pace(np.float64(layout.time_step), round_down=not layout.time_step % 1)
-    block = grid_block(*sides, pace) if tokens == total else cut_grid_block(tokens, height, width, pace)
+    if tokens == total:
+        block = grid_block(frames, height, width, pace)
+    else:
+        block = cut_grid_block(tokens, height, width, pace)
     if layout is None or layout.design in ("grid", "reset"):  # A reset differs in what the cursor adds.
         return block
 

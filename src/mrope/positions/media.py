@@ -27,7 +27,7 @@ class MediaQueue:
         self.kind, self.rule, self.layout, self.may_cut = kind, rule, layout, may_cut
         key, is_video = f"{kind}_grid_thw", kind == "video"
         self.grids = [] if (grids := batch.get(key)) is None else read_grids(key, grids)
-        self.merge_sizes = (rule.merge_size, rule.temporal_merge_size if is_video else 1)
+        self.temporal_merge_size = rule.temporal_merge_size if is_video else 1
         self.by_frame = is_video and rule.video_time == "timestamps"
         self.rate = rule.tokens_per_second if is_video and (layout is None or layout.keeps_time) else None
         if self.rate is not None:
@@ -83,7 +83,9 @@ class MediaQueue:
                 f"{found} tokens found, 0 expected, as {self.kind}_grid_thw holds {len(self.grids)} grids; "
                 "pass the grid, or mm_token_type_ids with 0 for a placeholder that is only text"
             )
-        self.sides = frames, height, width = merged_sides(*self.grids[self.index], *self.merge_sizes)
+        frames, height, width = self.grids[self.index]
+        self.sides = merged_sides(frames, height, width, self.rule.merge_size, self.temporal_merge_size)
+        frames, height, width = self.sides
         if self.by_frame:
             self.frames, self.frames_left = frames, frames - 1
             self.sides, frames = (1, height, width), 1

@@ -19,7 +19,7 @@ from mrope.positions.rule import Rule
 def follow_omni_cursor(samples: list[list[Block]], start: object, rule: Rule, real: Array | None) -> Placed:
     """Join the samples' blocks, in order. `real` marks the tokens that are not padding."""
     number: Any = np.float32 if rule.fractional else np.int64
-    pieces, nexts, lengths = [np.empty((3, 0), number)], [], []
+    pieces, nexts, deltas = [np.empty((3, 0), number)], [], []
     for blocks, first in zip(samples, read_starts(start, len(samples), rule.fractional), strict=True):
         ids = np.concatenate([pieces[0], *_Walk(number(first), rule).place(blocks)], axis=1)
         # The cursor may have fallen behind a video that outlasts its soundtrack.
@@ -31,13 +31,13 @@ def follow_omni_cursor(samples: list[list[Block]], start: object, rule: Rule, re
             )
         pieces.append(ids)
         nexts.append(following)
-        lengths.append(ids.shape[1])
+        deltas.append(following - ids.shape[1])
     if real is None:
-        return Placed(np.concatenate(pieces, axis=1), nexts, lengths)
+        return Placed(np.concatenate(pieces, axis=1), nexts, deltas)
     padded = np.zeros((3, real.size), number)
     for row, values in zip(padded, np.concatenate(pieces, axis=1), strict=True):
         row[real.ravel()] = values
-    return Placed(padded, nexts, lengths)
+    return Placed(padded, nexts, deltas)
 
 
 class _Walk:
