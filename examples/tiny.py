@@ -1,36 +1,20 @@
 """The real architectures with small random weights, and inputs for them. Only `processor` downloads."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
-TEXT_FAMILIES = ("llama", "qwen2", "qwen3")
-VISION_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
-FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MARKERS = {
-    "vision_start_token_id": "<|vision_start|>",
-    "vision_end_token_id": "<|vision_end|>",
-    "image_token_id": "<|image_pad|>",
-    "video_token_id": "<|video_pad|>",
-}
+from examples.tiny_configs import MARKERS, TEXT_FAMILIES, VISION, config, family_of
 
-_TEXT = {
-    "vocab_size": 128,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "pad_token_id": 0,
-}
-_TOWER = {"depth": 2, "num_heads": 2, "hidden_size": 48, "patch_size": 4}
+VISION_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")  # Those that `processor` suits.
+FAMILIES = TEXT_FAMILIES + tuple(VISION)
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "labels")
 # The text layers and the tower of Qwen3-VL-2B, for `model("qwen3_vl", **QWEN3_VL_2B)`, with few of each.
 QWEN3_VL_2B: dict[str, Any] = {
     "hidden_size": 2048,
@@ -42,36 +26,10 @@ QWEN3_VL_2B: dict[str, Any] = {
 }
 
 
-def config(family: str, base: float = 100.0, vision: dict[str, Any] | None = None, **text: Any) -> Any:
-    """`text` and `vision` replace settings of the decoder and the tower. The last four tokens are markers.
+class Audio(NamedTuple):
+    """A sound of up to 12 tokens, for the Omni models."""
 
-    The base is low, so that every pair turns visibly within a few positions.
-    """
-    text = {**_TEXT, **text}
-    width = text["hidden_size"]
-    head_dim = width // text["num_attention_heads"]
-    rope = {"rope_type": "default", "rope_theta": base, **text.pop("rope_parameters", {})}
-    if family.startswith("qwen3"):
-        text.setdefault("head_dim", head_dim)
-    if family in TEXT_FAMILIES:
-        return transformers.AutoConfig.for_model(family, **text, rope_parameters=rope)
-
-    pairs = head_dim // 2
-    spatial = pairs * 5 // 16 if family == "qwen3_vl" else pairs * 3 // 8
-    rope["mrope_section"] = [pairs - 2 * spatial, spatial, spatial]
-    tower = {
-        "qwen2_vl": {"embed_dim": 48, "hidden_size": width, "mlp_ratio": 2},
-        "qwen2_5_vl": {"window_size": 16, "fullatt_block_indexes": [1], "tokens_per_second": 2},
-        "qwen3_vl": {"num_position_embeddings": 64, "deepstack_visual_indexes": [0]},
-    }[family]
-    if family != "qwen2_vl":
-        tower |= {"intermediate_size": 64, "out_hidden_size": width}
-    return transformers.AutoConfig.for_model(
-        family,
-        text_config={**text, "rope_parameters": rope},
-        vision_config={**_TOWER, **tower, **(vision or {})},
-        **{name: text["vocab_size"] - len(MARKERS) + index for index, name in enumerate(MARKERS)},
-    )
+    tokens: int
 
 
 def model(family: str = "qwen3_vl", *, attention: str = "sdpa", seed: int = 0, **settings: Any) -> Any:
@@ -88,10 +46,10 @@ def model(family: str = "qwen3_vl", *, attention: str = "sdpa", seed: int = 0, *
             if name.endswith("bias"):
                 weight.normal_(0, 0.1)
             elif weight.dim() == 1:
-                weight.normal_(1, 0.2)
+                weight.normal_(1 if weight.any() else 0, 0.2)  # Some norms add the 1 themselves.
             else:
                 weight.normal_(0, 1 if "embed_tokens" in name else weight[0].numel() ** -0.5)
-        built.lm_head.weight[-len(MARKERS) :] = 0  # So that greedy decoding never picks a marker.
+        built.lm_head.weight[_count_words(built.config) :] = 0  # Greedy decoding must never pick a marker.
     return built.eval()
 
 
@@ -100,37 +58,31 @@ def twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
-def sample(model: Any, *parts: int | tuple[int, int, int], seed: int = 0) -> dict[str, Tensor]:
+def sample(model: Any, *parts: int | tuple[int, int, int] | Audio, seed: int = 0) -> dict[str, Tensor]:
     """What a processor would return for one row, on the model's device.
 
     A number is that many random text tokens. A grid (t, h, w), in patches, is an image if t is 1, or a video.
     """
     settings, random = model.config, torch.Generator().manual_seed(seed)
-    words = settings.get_text_config().vocab_size - len(MARKERS)
-    tokens: list[int] = []
-    grids: dict[str, list[tuple[int, int, int]]] = {"image": [], "video": []}
+    tokens: list[tuple[int, int]] = []  # Each with its type.
+    items: dict[str, list[Tensor]] = defaultdict(list)
     for part in parts:
         if isinstance(part, int):
-            tokens += torch.randint(1, words, (part,), generator=random).tolist()
+            words = torch.randint(1, _count_words(settings), (part,), generator=random)
+            tokens += [(word, 0) for word in words.tolist()]
             continue
-        frames, height, width = part
-        kind = "image" if frames == 1 else "video"
-        grids[kind].append(part)
-        runs = frames if settings.model_type == "qwen3_vl" else 1  # It marks each frame on its own.
-        placeholders = [getattr(settings, f"{kind}_token_id")] * (frames * height * width // 4 // runs)
-        tokens += [settings.vision_start_token_id, *placeholders, settings.vision_end_token_id] * runs
+        more_tokens, values = (_sound if isinstance(part, Audio) else _picture)(settings, part, random)
+        tokens += more_tokens
+        for key, value in values.items():
+            items[key].append(value)
 
-    ids = torch.tensor([tokens])
+    ids, types = torch.tensor([tokens]).permute(2, 0, 1).contiguous()
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if settings.model_type in VISION_FAMILIES:
-        inputs["mm_token_type_ids"] = (ids == settings.image_token_id) + 2 * (ids == settings.video_token_id)
-    for kind, key in (("image", "pixel_values"), ("video", "pixel_values_videos")):
-        if grids[kind]:
-            inputs[f"{kind}_grid_thw"] = grid = torch.tensor(grids[kind])
-            values = 3 * settings.vision_config.temporal_patch_size * settings.vision_config.patch_size**2
-            inputs[key] = torch.randn(int(grid.prod(1).sum()), values, generator=random)
-    if grids["video"] and settings.model_type == "qwen2_5_vl":
-        inputs["second_per_grid_ts"] = torch.ones(len(grids["video"]))
+    if family_of(settings) and not hasattr(settings, "audio_config"):
+        inputs["mm_token_type_ids"] = types
+    if settings.model_type == "ernie4_5_vl_moe":  # Markers too go to its experts for vision.
+        inputs["moe_mm_token_type_ids"] = (ids >= _count_words(settings)).long()
+    inputs |= {key: torch.cat(values) for key, values in items.items()}
     return {key: value.to(model.device) for key, value in inputs.items()}
 
 
@@ -139,7 +91,7 @@ def batch(samples: Sequence[dict[str, Tensor]], side: str = "left") -> dict[str,
     joined = {}
     for key in dict.fromkeys(key for one in samples for key in one):
         values = [one[key] for one in samples if key in one]
-        if key in ("input_ids", "attention_mask", "mm_token_type_ids", "labels"):
+        if key in BY_TOKEN:
             rows, fill = [value[0] for value in values], -100 if key == "labels" else 0
             joined[key] = torch.nn.utils.rnn.pad_sequence(rows, True, fill, side)
         else:
@@ -157,3 +109,49 @@ def processor() -> Any:
         video_processor=transformers.Qwen3VLVideoProcessor(**patches),
         tokenizer=tokenizer,
     )
+
+
+def _count_words(settings: Any) -> int:
+    """How many tokens come before the markers."""
+    family = family_of(settings)
+    return int(settings.get_text_config().vocab_size) - len(family.markers if family else MARKERS)
+
+
+def _marked(settings: Any, kind: str, placeholders: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    name = kind if hasattr(settings, f"{kind}_start_token_id") else "vision"
+    start, end = (getattr(settings, f"{name}_{side}_token_id") for side in ("start", "end"))
+    return [(start, 0), *placeholders, (end, 0)]
+
+
+def _picture(settings: Any, grid: tuple[int, int, int], random: torch.Generator) -> tuple[list[Any], Any]:
+    family, tower = family_of(settings), settings.vision_config
+    frames, height, width = grid
+    side = tower.patch_size
+    shape = (
+        (3, side, side) if family.video is None else (3 * getattr(tower, "temporal_patch_size", 1) * side**2,)
+    )
+    pixels, area = torch.randn(frames * height * width, *shape, generator=random), height * width // 4
+    image = _marked(settings, "image", [(settings.image_token_id, 1)] * area)
+    if frames == 1:
+        return image, {"pixel_values": pixels, "image_grid_thw": torch.tensor([grid])}
+
+    values = {"pixel_values_videos": pixels, "video_grid_thw": torch.tensor([grid])}
+    if family.timing:  # Qwen3-Omni doesn't round its times, so they get fractions.
+        values[family.timing] = torch.tensor([0.75 if hasattr(settings, "audio_config") else 1.0])
+    frame = [(settings.video_token_id, 2)] * area
+    if family.video == "whole":
+        return _marked(
+            settings, "video", frame * (frames // getattr(tower, "temporal_merge_size", 1))
+        ), values
+    if hasattr(settings, "video_start_token_id"):  # GLM writes each frame with the tokens of an image.
+        frame = _marked(settings, "image", [(settings.image_token_id, 2)] * area)
+        return _marked(settings, "video", frame * frames), values
+    return _marked(settings, "video", frame) * frames, values
+
+
+def _sound(settings: Any, audio: Audio, random: torch.Generator) -> tuple[list[Any], Any]:
+    frames_per_token, longest = 4 if settings.model_type == "qwen2_5_omni_thinker" else 8, 96
+    return _marked(settings, "audio", [(settings.audio_token_id, 0)] * audio.tokens), {
+        "input_features": torch.randn(1, settings.audio_config.num_mel_bins, longest, generator=random),
+        "feature_attention_mask": (torch.arange(longest) < audio.tokens * frames_per_token).long()[None],
+    }

@@ -3,6 +3,8 @@ import sys
 import pytest
 import torch
 
+PLACING = {"compute_3d_position_ids", "get_vision_position_ids", "get_llm_pos_ids_for_vision"}
+
 
 @pytest.fixture(autouse=True)
 def _full_precision_convolutions(monkeypatch):
@@ -18,15 +20,19 @@ def forbid_stock_rotation(monkeypatch):
         raise AssertionError("stock code ran")
 
     def forbid(model):
-        family = model.config.model_type
-        modeling = sys.modules[f"transformers.models.{family}.modeling_{family}"]
+        # Some families borrow their decoder and tower from another.
+        for module in {type(module).__module__ for module in model.modules()}:
+            if module.startswith("transformers.models."):
+                forbid_in(sys.modules[module])
+
+    def forbid_in(modeling):
         for name, value in list(vars(modeling).items()):
-            if name.startswith("apply_") or name == "rotate_half":
+            if name.startswith(("apply_rotary", "apply_multimodal", "rotate_half")):
                 monkeypatch.setattr(modeling, name, ran)
             elif name.endswith("RotaryEmbedding"):
                 monkeypatch.setattr(value, "forward", ran)
-            elif isinstance(value, type) and hasattr(value, "compute_3d_position_ids"):
-                monkeypatch.setattr(value, "compute_3d_position_ids", ran)
-                monkeypatch.setattr(value, "get_vision_position_ids", ran)
+            elif isinstance(value, type):
+                for method in vars(value).keys() & PLACING:
+                    monkeypatch.setattr(value, method, ran)
 
     return forbid

@@ -4,6 +4,7 @@ import copy
 from functools import cache
 
 import torch
+import transformers
 
 import mrope
 from examples import tiny
@@ -12,6 +13,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IMAGE, TALL_IMAGE = (1, 4, 6), (1, 10, 4)
 # Wider than it is long, since transformers 5.17 lets text overlap the time of longer videos.
 VIDEO = (2, 8, 12)
+
+
+# These get every test. The other families share their code, and are tested where they differ.
+FAMILIES = tiny.TEXT_FAMILIES + tiny.VISION_FAMILIES
+MORE_FAMILIES = [family for family in tiny.FAMILIES if family not in FAMILIES]
 
 
 @cache
@@ -25,6 +31,26 @@ def stock(family="qwen3_vl", **settings):
 
 def patched(family="qwen3_vl", **settings):
     return mrope.patch(stock(family, **settings))
+
+
+def on_variant(name, family="qwen3_vl"):
+    model = stock(family)
+    return mrope.patch(model, scheme=mrope.load(model.config).variant(name))
+
+
+def structure(model):
+    return [(name, type(module), set(vars(module))) for name, module in model.named_modules()]
+
+
+def whole_omni(family):
+    """The class that Omni checkpoints are saved as, without its talker."""
+    thinker = stock(family)
+    config = transformers.AutoConfig.for_model(
+        family, thinker_config=thinker.config.to_dict(), enable_audio_output=False
+    )
+    whole = transformers.AutoModelForMultimodalLM.from_config(config).eval()
+    whole.thinker.load_state_dict(thinker.state_dict())
+    return whole.to(DEVICE)
 
 
 def mixed_batch(model, side="left"):
@@ -42,12 +68,34 @@ def labelled(inputs):
 def joined(*samples):
     """Samples end to end, as one conversation."""
     keys = dict.fromkeys(key for sample in samples for key in sample)
-    by_token = ("input_ids", "attention_mask", "mm_token_type_ids")
-    return {key: torch.cat([s[key] for s in samples if key in s], dim=int(key in by_token)) for key in keys}
+    return {
+        key: torch.cat([s[key] for s in samples if key in s], dim=int(key in tiny.BY_TOKEN)) for key in keys
+    }
 
 
 def without(inputs, *keys):
     return {key: value for key, value in inputs.items() if key not in keys}
+
+
+def feed(model, cache, inputs):
+    return model(**without(inputs, "attention_mask"), past_key_values=cache).logits
+
+
+def full_prefill(model, *turns):
+    """The logits of the last turn, with no cache."""
+    return model(**joined(*turns)).logits[:, -turns[-1]["input_ids"].shape[1] :]
+
+
+def as_text(tokens, like=("mm_token_type_ids",)):
+    """Tokens as a sample with the kinds of token types that `like` has."""
+    ones = torch.ones_like(tokens)
+    return {"input_ids": tokens, "attention_mask": ones} | {
+        key: 0 * ones for key in like if "type_ids" in key
+    }
+
+
+def cut(sample, kept):
+    return sample | {key: sample[key][:, kept] for key in tiny.BY_TOKEN if key in sample}
 
 
 def cache_of(outputs):

@@ -71,3 +71,14 @@ def test_text_on_a_warm_cache_compiles_whole():
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     expected = model(tokens, past_key_values=cache_of(model(**prompt))).logits
     assert_same(compiled(tokens, past_key_values=cache_of(model(**prompt))).logits, expected)
+
+
+@torch.no_grad()
+def test_offsets_follow_the_rows_of_a_cache_that_a_compiled_call_made():
+    model = patched()
+    prompt = tiny.sample(model, 4)["input_ids"].repeat(2, 1)
+    ids = torch.arange(4, device=DEVICE) + torch.tensor([[0], [50]], device=DEVICE)
+    cache = cache_of(torch.compile(model, backend="eager", fullgraph=True)(prompt, position_ids=ids))
+    cache.batch_select_indices(torch.tensor([1]))
+    expected = model(torch.cat([prompt[:1], prompt[:1]], dim=1)).logits[:, 4:]
+    assert_same(model(prompt[:1], past_key_values=cache).logits, expected)

@@ -19,7 +19,7 @@ from tests.integrations.models import (
     stock,
 )
 
-every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
+every_family = pytest.mark.parametrize("family", models.FAMILIES)
 vision_families = pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
 
 

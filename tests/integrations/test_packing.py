@@ -8,10 +8,12 @@ import mrope
 from examples import tiny
 from tests.integrations.models import (
     DEVICE,
+    FAMILIES,
     IMAGE,
     TALL_IMAGE,
     VIDEO,
     assert_same,
+    cut,
     gradients,
     labelled,
     patched,
@@ -28,7 +30,7 @@ def mixed_samples(model):
     return [labelled(tiny.sample(model, *parts, seed=seed)) for seed, parts in enumerate(scripts)]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_loss_and_gradients_equal_the_unpacked_ones(family, attention):
     model = patched(family, attention=attention).train()
@@ -69,8 +71,7 @@ def test_no_sample_sees_or_predicts_another(family):
 def test_a_sample_may_end_on_an_image_and_the_next_begin_with_one():
     model = patched()
     samples = [tiny.sample(model, 2, IMAGE), tiny.sample(model, TALL_IMAGE, 2)]
-    for sample, kept in zip(samples, (slice(-1), slice(1, None)), strict=True):
-        sample |= {key: sample[key][:, kept] for key in ("input_ids", "attention_mask", "mm_token_type_ids")}
+    samples = [cut(samples[0], slice(-1)), cut(samples[1], slice(1, None))]
     expected = torch.cat([model(**sample).logits for sample in samples], dim=1)
     assert_same(model(**mrope.PackingCollator(model.config)(samples)).logits, expected)
 
@@ -89,7 +90,7 @@ def test_samples_come_in_any_form_and_stay_unchanged():
         {key: value.tolist() for key, value in without(samples[2], "mm_token_type_ids").items()},
         {key: np.asarray(value) for key, value in samples[3].items()},
     ]
-    assert_same(collate(reshaped), expected)
+    assert_same(without(collate(reshaped), "placed_by"), without(expected, "placed_by"))
 
 
 @pytest.mark.parametrize(

@@ -14,15 +14,10 @@ import transformers
 from torch import nn
 
 import mrope
-from examples import tiny
 from tests.integrations import models
-from tests.integrations.models import assert_same, generate, mixed_batch, patched, stock
+from tests.integrations.models import assert_same, generate, mixed_batch, patched, stock, structure
 
-every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
-
-
-def structure(model):
-    return [(name, type(module), set(vars(module))) for name, module in model.named_modules()]
+every_family = pytest.mark.parametrize("family", models.FAMILIES)
 
 
 @every_family
@@ -167,7 +162,9 @@ def another_family():
 
 
 def unknown_scaling():
-    return tiny.model("llama", rope_parameters={"rope_type": "linear", "factor": 2.0})
+    model = stock("llama")
+    model.config.rope_parameters["rope_type"] = "foo"
+    return model
 
 
 def foreign_forward():
@@ -193,7 +190,7 @@ def foreign_attention():
     ("build", "message"),
     [
         (another_family, r"llama, qwen2, .*; got 'gpt2'"),
-        (unknown_scaling, "rope_type must be .*; got 'linear'"),
+        (unknown_scaling, "rope_type must be .*; got 'foo'"),
         (foreign_forward, r"model\.model\.visual\.blocks\.1\.attn\.forward must be"),
         (foreign_subclass, r"layers\.1\.self_attn\.forward must be transformers' own"),
         (foreign_attention, "must have transformers' Qwen3VLTextAttention"),

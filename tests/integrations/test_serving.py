@@ -1,6 +1,7 @@
 """Offsets stay with the conversation that they belong to."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -12,9 +13,12 @@ from tests.integrations.models import (
     IMAGE,
     TALL_IMAGE,
     VIDEO,
+    as_text,
     assert_same,
     assert_same_generation,
     cache_of,
+    feed,
+    full_prefill,
     generate,
     gradients,
     joined,
@@ -37,20 +41,6 @@ every_cache = pytest.mark.parametrize("new_cache", CACHES.values(), ids=CACHES)
 def _no_grad():
     with torch.no_grad():
         yield
-
-
-def feed(model, cache, inputs):
-    return model(**without(inputs, "attention_mask"), past_key_values=cache).logits
-
-
-def full_prefill(model, *turns):
-    """The logits of the last turn, with no cache."""
-    return model(**joined(*turns)).logits[:, -turns[-1]["input_ids"].shape[1] :]
-
-
-def as_text(tokens):
-    ones = torch.ones_like(tokens)
-    return {"input_ids": tokens, "attention_mask": ones, "mm_token_type_ids": 0 * ones}
 
 
 @vision_families
@@ -136,6 +126,34 @@ def test_offsets_follow_a_cache_that_is_copied_cropped_or_repeated():
     assert_same(feed(model, cache, tiny.batch([then, then])), expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "move", "rows"),
+    [
+        ("dynamic", lambda cache, pick: cache.reorder_cache(pick([2, 0, 1])), [2, 0, 1]),
+        ("static", lambda cache, pick: cache.reorder_cache(beam_idx=pick([1, 1, 0])), [1, 1, 0]),
+        ("dynamic", lambda cache, pick: cache.batch_select_indices(pick([2, 1])), [2, 1]),
+        ("dynamic", lambda cache, pick: cache.batch_select_indices(pick([False, True, False])), [1]),
+        (
+            "dynamic",
+            lambda c, _: (c.batch_repeat_interleave(2), c.batch_select_indices([5, 0, 2])),
+            [2, 0, 1],
+        ),
+    ],
+)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
+def test_offsets_follow_rows_that_the_caller_moves(kind, move, rows, duplicate):
+    model = patched()
+    prompts = [tiny.sample(model, 2, VIDEO, 1), tiny.sample(model, 1, TALL_IMAGE, 2), tiny.sample(model, 5)]
+    first, then, original = tiny.batch(prompts), tiny.sample(model, 2, seed=1), CACHES[kind](model)
+    model(**first, past_key_values=original)
+    moved = duplicate(original)
+    move(moved, lambda values: torch.tensor(values, device=model.device))
+    for cache, order in ((moved, rows), (original, [0, 1, 2])):
+        mask = torch.nn.functional.pad(first["attention_mask"][order], (0, 2), value=1)
+        logits = model(then["input_ids"].repeat(len(order), 1), mask, past_key_values=cache).logits
+        assert_same(logits, torch.cat([full_prefill(model, prompts[row], then) for row in order]))
+
+
 def test_a_reset_cache_starts_from_zero():
     model = patched()
     cache = CACHES["static"](model)
@@ -167,10 +185,8 @@ def test_a_cache_whose_offsets_are_unknown_is_refused():
     step = tiny.sample(model, 1)
     with pytest.raises(ValueError, match="filled by a patched model, or come with position_ids"):
         feed(model, cache_of(stock()(**tiny.sample(model, 2, IMAGE, 1))), step)
-    cache = cache_of(model(**mixed_batch(model)))
-    cache.batch_select_indices(torch.tensor([1]))
-    with pytest.raises(ValueError, match="filled with 2 rows; got 1"):
-        feed(model, cache, step)
+    with pytest.raises(ValueError, match="the cache's 2 rows; got 1"):
+        feed(model, cache_of(model(**mixed_batch(model))), step)
 
 
 @pytest.mark.parametrize("call", ["forward", "generate"])

@@ -111,7 +111,7 @@ def test_empty_frames_evict_nothing_and_reset_forgets_all():
 
 def test_bad_use_is_refused():
     for model in (stock(), patched("llama"), "qwen3-vl"):
-        with pytest.raises(ValueError, match=r"Qwen-VL model after mrope\.patch"):
+        with pytest.raises(ValueError, match=r"takes images, after mrope\.patch"):
             mrope.StreamingCache(model, 2)
     with pytest.raises(ValueError, match="got a sliding window"):
         mrope.StreamingCache(patched("qwen2_5_vl", use_sliding_window=True, max_window_layers=1), 2)

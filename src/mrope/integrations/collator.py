@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mrope.integrations.media import MEDIA, token_types
+from mrope.integrations.media import AUDIO_KEYS, EXPERT_TYPES, MEDIA, token_types
+from mrope.integrations.packed import ONLY_IF_PATCHED
+from mrope.positions.kinds import AUDIO
 from mrope.schemes import Scheme, load
 
 IGNORED = -100  # The label that the loss leaves out.
-_BY_TOKEN = ("input_ids", "labels", "mm_token_type_ids", "attention_mask")
-_BY_ITEM = tuple(key for medium in MEDIA for key in (medium.pixels, medium.grids, *medium.timing))
+_BY_TOKEN = ("input_ids", "labels", "mm_token_type_ids", EXPERT_TYPES, "attention_mask")
+_BY_ITEM = (*(key for medium in MEDIA for key in (medium.pixels, medium.grids, *medium.timing)), *AUDIO_KEYS)
+_ITEM_DIMS = {medium.grids: 1 for medium in MEDIA} | dict(zip(AUDIO_KEYS, (2, 1), strict=True))
 
 
 class PackingCollator:
@@ -23,7 +26,7 @@ class PackingCollator:
     """
 
     def __init__(self, source: Any) -> None:
-        self.scheme = source if isinstance(source, Scheme) else load(source)
+        self.scheme = load(source)
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not isinstance(samples, Sequence) or not samples:
@@ -36,7 +39,7 @@ class PackingCollator:
                 raise ValueError(f"samples[{index}]: {error}") from None
 
         keys = dict.fromkeys(key for part in parts for key in part)
-        batch = {key: torch.cat([part[key] for part in parts if key in part]) for key in keys}
+        batch = {key: _join(key, parts) for key in keys}
         batch |= {key: batch[key][None] for key in _BY_TOKEN if key in batch}
         lengths = tuple(len(part["input_ids"]) for part in parts)
         positions = self.scheme.positions(batch, cu_seqlens=[0, *accumulate(lengths)])
@@ -46,6 +49,8 @@ class PackingCollator:
             **positions.varlen(),
             "packed_lengths": lengths,  # On the host, so that no layer waits for the device to learn them.
             "use_cache": False,  # With a cache, transformers would let the samples see each other.
+            **ONLY_IF_PATCHED,
+            **({"placed_by": describe_placement(self.scheme)} if self.scheme.rule else {}),
         }
 
     def _read(self, sample: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -66,11 +71,27 @@ class PackingCollator:
 
         labels = part.get("labels", part["input_ids"]).clone()
         if self.scheme.rule is not None:
-            part["mm_token_type_ids"] = token_types(part, self.scheme.rule)
+            part["mm_token_type_ids"] = token_types(part, self.scheme.rule).to(labels.device)
             if "labels" not in part:
                 labels[part["mm_token_type_ids"] != 0] = IGNORED
+        _check_audio(part)
         labels[0] = IGNORED  # Or the last token of the sample before would be taught to predict it.
         return {**part, "labels": labels}
+
+
+def describe_placement(scheme: Scheme) -> str:
+    """It travels with a batch, so that a model can refuse positions that are not those it will serve with."""
+    return f"{scheme.layout or 'its own layout'} under {scheme.rule}"
+
+
+def _join(key: str, parts: Sequence[Mapping[str, Tensor]]) -> Tensor:
+    if key == EXPERT_TYPES:
+        return torch.cat([part.get(key, 0 * part["input_ids"]) for part in parts])
+    values = [part[key] for part in parts if key in part]
+    if key in AUDIO_KEYS:
+        frames = max(value.shape[-1] for value in values)
+        values = [torch.nn.functional.pad(value, (0, frames - value.shape[-1])) for value in values]
+    return torch.cat(values)
 
 
 def _as_tensor(key: str, value: Any) -> Tensor:
@@ -80,8 +101,8 @@ def _as_tensor(key: str, value: Any) -> Tensor:
         raise ValueError(f"{key} must be an array; got: {error}") from None
     if key in _BY_TOKEN[:-1] and tensor.is_floating_point() and tensor.numel():
         raise ValueError(f"{key} must hold integers; got {tensor.dtype}")
-    # A lone grid or number may come without the axis that counts the items.
-    return tensor[None] if tensor.dim() == (1 if key.endswith("grid_thw") else 0) else tensor
+    # A lone grid, sound or number may come without the axis that counts the items.
+    return tensor[None] if tensor.dim() == _ITEM_DIMS.get(key, 0) else tensor
 
 
 def _flatten_tokens(part: dict[str, Tensor]) -> Tensor:
@@ -106,3 +127,19 @@ def _check_pixels(part: Mapping[str, Tensor]) -> None:
                 f"{medium.pixels} must have a row for each of the {expected} patches in {medium.grids}; "
                 f"got {found}"
             )
+
+
+def _check_audio(part: Mapping[str, Tensor]) -> None:
+    types = part.get("mm_token_type_ids")
+    tokens = 0 if types is None else int((types == AUDIO).sum())
+    features, mask = (part.get(key) for key in AUDIO_KEYS)
+    if (features is None) != (tokens == 0):
+        raise ValueError(
+            "input_features must come with audio tokens, under the scheme of a model that takes audio; "
+            f"got {0 if features is None else len(features)} sounds and {tokens} tokens"
+        )
+    expected, found = (None if x is None else list(x.shape) for x in (features, mask))
+    if found != (expected and expected[::2]):
+        raise ValueError(
+            f"feature_attention_mask must be [sounds, frames] of input_features, {expected}; got {found}"
+        )

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
-from mrope.integrations import ledger, media
+from mrope.integrations import ledger, media, resuming
 from mrope.integrations.attention import CACHE_ARGUMENT
 from mrope.integrations.overrides import Override
 from mrope.integrations.streaming import StreamingCache
@@ -20,13 +20,23 @@ from mrope.schemes import Scheme
 _extend_outside_graphs = torch.compiler.disable(ledger.extend)
 
 
+class Placed(NamedTuple):
+    """The tokens that follow a cache. `end` is the next position where the last token might not tell it."""
+
+    ids: Tensor
+    end: Tensor | None
+    changes: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Placer:
-    """A scheme, and the order in which the stock `forward` takes its arguments."""
+    """A scheme, and what it takes to apply it to one model's inputs."""
 
     scheme: Scheme
     rule: Rule
-    arguments: tuple[str, ...]
+    arguments: tuple[str, ...]  # Those of the stock `forward`, in order.
+    audio_start: int | None
+    placement: str
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def place_media(
@@ -34,9 +44,18 @@ class Placer:
     ) -> tuple[Positions, dict[str, Any]]:
         """The positions of the last `new` tokens, and the changes to `inputs` that leave out cached media."""
         types = media.token_types(inputs, self.rule)
-        changes = {} if start is None else media.without_cached(inputs, types, new, self.rule)
+        changes = (
+            {} if start is None else media.without_cached(inputs, types, new, self.rule, self.audio_start)
+        )
         batch = {**inputs, **changes, "mm_token_type_ids": types[:, -new:], "attention_mask": mask}
         return self.scheme.positions(batch | {"input_ids": None, "cu_seq_lens_q": None}, start), changes
+
+    def check_collator(self, placed_by: str) -> None:
+        if placed_by != self.placement:
+            raise ValueError(
+                f"the collator must place tokens as the model does, by {self.placement}; got {placed_by}. "
+                "Make it from model.config after mrope.patch"
+            )
 
 
 class Multimodal(Override):
@@ -52,8 +71,14 @@ class Multimodal(Override):
         stock_forward = super().forward  # type: ignore[misc]
         if tokens is None:
             raise ValueError("the model needs input_ids or inputs_embeds; got neither")
+        if "placed_by" in inputs:
+            self._mrope.check_collator(inputs.pop("placed_by"))
         rows, new = tokens.shape[:2]
-        is_placed = inputs.get("position_ids") is not None
+        if inputs.get(media.EXPERT_TYPES) is not None:  # In 5.17, `generate` leaves the cached ones on.
+            inputs[media.EXPERT_TYPES] = inputs[media.EXPERT_TYPES][:, -new:]
+        is_placed, end = inputs.get("position_ids") is not None, None
+        if is_placed:
+            inputs["position_ids"], end = resuming.detach(inputs["position_ids"])
         if is_placed and cache is not None and _goes_unrecorded(cache, new, inputs):
             return stock_forward(**inputs)
 
@@ -62,17 +87,22 @@ class Multimodal(Override):
             cache.check_input(rows, inputs.pop("attention_mask", None))
         mask = _mask_of_new(inputs.get("attention_mask"), cached, new)
         if not is_placed:
-            inputs["position_ids"], _ = _place(self, inputs, tokens, cache, cached, new, mask)
+            inputs["position_ids"], end, _ = _place(self, inputs, tokens, cache, cached, new, mask)
         outputs = stock_forward(**inputs)
         for output in outputs if isinstance(outputs, tuple) else outputs.values():
             if isinstance(output, Cache):
                 extend = _extend_outside_graphs if output.is_compileable else ledger.extend
-                extend(output, cached, rows, inputs["position_ids"], mask)
+                extend(output, cached, rows, inputs["position_ids"], mask, end)
         return outputs
 
+
+class RopeIndex(Override):
+    _mrope: Placer
+
     def get_rope_index(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        given = signature(super().get_rope_index).bind_partial(*args, **kwargs)  # type: ignore[misc]
-        positions = self._mrope.scheme.positions(given.arguments)
+        given = signature(super().get_rope_index).bind_partial(*args, **kwargs).arguments  # type: ignore[misc]
+        timing = {self._mrope.rule.timing_key: given.get("second_per_grids")}  # The Omni models' name.
+        positions = self._mrope.scheme.positions(timing | given)
         return positions.ids, positions.deltas
 
 
@@ -103,20 +133,21 @@ class Generation(Override):
         if inputs["input_ids"] is None and model_kwargs["input_ids"].shape[1] == given:
             inputs["input_ids"] = model_kwargs["input_ids"]
         counts = (mask.long().cumsum(1) - 1).masked_fill(mask == 0, 0)
-        if cached or media.has_grids(inputs):
-            ids, changes = _place(self.base_model, inputs, inputs_tensor, cache, cached, new, mask[:, -new:])
+        if cached or media.has_media(inputs):
+            joined = self if isinstance(self, Multimodal) else self.model
+            ids, end, changes = _place(joined, inputs, inputs_tensor, cache, cached, new, mask[:, -new:])
         else:
-            ids, changes = counts[:, -new:].expand(3, -1, -1), {}
+            ids, end, changes = counts[:, -new:].expand(3, -1, -1), None, {}
         if cache is not None and cache.is_compileable:  # A compiled prefill would not enter them.
-            ledger.extend(cache, cached, rows, ids, mask[:, -new:])
+            ledger.extend(cache, cached, rows, ids, mask[:, -new:], end)
         for key, value in changes.items():
             if value is None:
                 del model_kwargs[key]
             else:
                 model_kwargs[key] = value
-        position_ids = counts.repeat(4, 1, 1)
+        position_ids = counts.to(ids.dtype).repeat(4, 1, 1)
         position_ids[1:, :, -new:] = ids
-        return position_ids
+        return resuming.attach(position_ids, end)
 
 
 def _place(
@@ -127,20 +158,21 @@ def _place(
     cached: int,
     new: int,
     mask: Tensor | None,
-) -> tuple[Tensor, dict[str, Any]]:
-    """The ids `[3, batch, new]` of the tokens that follow the cache, and what `place_media` would change."""
+) -> Placed:
     rows, device = tokens.shape[0], tokens.device
     start = ledger.read(cache, cached, rows)[:, -1].to(device) if cached else None
-    if media.has_grids(inputs):
+    if media.has_media(inputs):
         positions, changes = model._mrope.place_media(inputs, new, mask, start)
+        positions = positions.to(device)
         if start is None:
             model.rope_deltas = positions.deltas  # Only for code that reads it; we never do.
-        return positions.ids, changes
+        # Under a model's own layout the last token tells. `next` may lie further, past a long video.
+        return Placed(positions.ids, positions.next if model._mrope.scheme.layout else None, changes)
     # Text takes tensor operations alone, so that it compiles whole.
     steps = torch.arange(new, device=device)
     if start is not None:
         steps = start[:, None] + (steps if mask is None else (mask.to(device) != 0).cumsum(1) - 1)
-    return steps.expand(3, rows, new), {}
+    return Placed(steps.expand(3, rows, new), None, {})
 
 
 def _goes_unrecorded(cache: Any, new: int, inputs: Mapping[str, Any]) -> bool:

@@ -21,7 +21,7 @@ else:
 
 
 class StreamingCache(DynamicCache):
-    """The cache of one stream on a patched Qwen-VL model. It holds the prompt and the latest `frames` frames.
+    """The cache of one stream on a patched model. It holds the prompt and the latest `frames` frames.
 
     Call `start_frame` before each frame. What the model was fed before the first call is the prompt.
     Give the model, or `generate`, only tokens that the cache has not seen.
@@ -35,16 +35,26 @@ class StreamingCache(DynamicCache):
         found: Any = next((module for module in modules if isinstance(module, Multimodal)), None)
         if found is None:
             raise ValueError(
-                f"model must be a Qwen-VL model after mrope.patch(model); got {type(model).__name__}"
+                f"model must be one that takes images, after mrope.patch(model); got {type(model).__name__}"
             )
         super().__init__(config=found.config)
-        if any(self.is_sliding):
-            raise ValueError("model must use full attention in every layer; got a sliding window")
+        if any(self.is_sliding) or any(self.is_linear):
+            kind = (
+                "a sliding window" if any(self.is_sliding) else "recurrent layers, which can't forget a frame"
+            )
+            raise ValueError(f"model must use full attention in every layer; got {kind}")
+        scheme = found._mrope.scheme
+        if scheme.text.stretch:
+            raise ValueError("model must have fixed frequencies; got a scaling that depends on length")
+        if scheme.layout and scheme.layout.design == "reset":
+            raise ValueError(
+                f"model must have a layout that moves all three axes along the stream; got {scheme.layout}"
+            )
         self.frames = integer("frames", frames, 1, MAX_TOKENS)
-        self._rope = Rope(found._mrope.scheme.text)
+        self._rope = Rope(scheme.text)
         self._frame_starts: deque[int] = deque()
         self._prompt_keys: list[Tensor] = []
-        self._prompt_end = 0  # The first free position after the prompt, before it was ever moved.
+        self._prompt_end = 0.0  # The first free position after the prompt, before it was ever moved.
 
     def start_frame(self) -> None:
         """Make what the model is fed next a new frame, and evict the oldest if the window is full."""
@@ -85,7 +95,7 @@ class StreamingCache(DynamicCache):
         reach = ledger.read(self, self.get_seq_length(), rows=1)
         if not self._prompt_keys:
             self._prompt_keys = [layer.keys[:, :, :begin].clone() for layer in layers]
-            self._prompt_end = int(reach[0, begin])
+            self._prompt_end = reach[0, begin].item()
         offset = (reach[0, end] - self._prompt_end).expand(3, 1, begin)
         for layer, keys in zip(layers, self._prompt_keys, strict=True):
             moved = self._rope.shift(keys, offset.to(keys.device), heads_first=True)

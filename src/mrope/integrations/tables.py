@@ -15,8 +15,11 @@ class TextRotary(Override):
 
     def forward(self, x: Tensor, position_ids: Tensor) -> Table:
         ids = position_ids.to(x.device)
-        # Text may come with one row that stands for all three axes.
-        return self._mrope.table(ids.expand(3, -1, -1) if ids.dim() == 2 or len(ids) == 1 else ids)
+        if ids.dim() == 2 or len(ids) == 1:  # Text may come with one row that stands for all three axes.
+            ids = ids.expand(3, -1, -1)
+        elif len(ids) == 4:  # In transformers 5.17, Cosmos 3 Edge leaves on the row that counts tokens.
+            ids = ids[1:]
+        return self._mrope.table(ids)
 
 
 class VisionRotary(Override):
@@ -30,10 +33,10 @@ class VisionRotary(Override):
 class Tower(Override):
     _mrope: Scheme
 
-    def forward(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("position_ids") is None:
-            kwargs["position_ids"] = _patch_ids(self._mrope, grid_thw)
-        return super().forward(hidden_states, grid_thw, **kwargs)  # type: ignore[misc]
+            kwargs["position_ids"] = _patch_ids(self._mrope, args[1] if args[1:] else kwargs.get("grid_thw"))
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     def permute_input_for_window_attn(self, x: Tensor | Table, *args: Any, **kwargs: Any) -> Any:
         permute = super().permute_input_for_window_attn  # type: ignore[misc]
@@ -43,5 +46,5 @@ class Tower(Override):
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _patch_ids(scheme: Scheme, grid_thw: Tensor) -> Tensor:
+def _patch_ids(scheme: Scheme, grid_thw: object) -> Tensor:
     return scheme.vision_ids(grid_thw).T
