@@ -17,6 +17,7 @@ from mrope.rotary.kernels.cpu.simd import (
     join_pairs,
     load,
     pointer,
+    prefetch,
     split_pairs,
     store,
     total,
@@ -46,6 +47,7 @@ TABULATE = np.dtype(
 )
 # So many tokens' cos and sin stay in the first-level cache while q and then k use them.
 _TILE = 16
+_CACHE_LINE = 64
 _BATCH, _SEQ, _HEAD = range(3)
 
 
@@ -83,9 +85,16 @@ def rotate(
                 return join_pairs(x, a * cos + b * sin, b * cos - a * sin)
             return join_pairs(x, a * cos - b * sin, b * cos + a * sin)
 
-        def do_line(length: int, starts: Any, steps: Any, gain: Any, share: Any) -> Any:
+        def part_of_table(head: int, group: int) -> int:
+            """How many bytes into a token's cosines this head's own begin."""
+            run = 0
+            for later in range(1, run_count):
+                run += head >= runs[later] * group
+            return run * 4 * pairs
+
+        def do_line(length: int, starts: Any, steps: Any, group: int, gain: Any, share: Any) -> Any:
             """Do evenly spaced heads, and return `share` plus theirs of the weight's gradient."""
-            x_at, out_at, grad_at, table_at = starts
+            x_at, out_at, grad_at, table_at, head = starts
             next_scale = inverse_rms(x_at) if norm else float32(1)
             for index in range(length):
                 x, scale = load_head(x_at, kind), next_scale
@@ -93,30 +102,30 @@ def rotate(
                 # One head ahead, so that nothing waits for a sum and a square root.
                 if norm and index + 1 < length:
                     next_scale = inverse_rms(x_at)
+                angles_at = table_at + part_of_table(head + index * steps[4], group)
                 if backward:
-                    grad = turn(load_head(grad_at, kind), table_at) * scale
+                    grad = turn(load_head(grad_at, kind), angles_at) * scale
                     share = share + grad * x
                     grad = grad * gain
                     x = grad - x * (total(grad * x) * scale * float32(1 / dim) * scale)
                 else:
-                    x = turn(x * scale * gain if norm else x, table_at)
+                    x = turn(x * scale * gain if norm else x, angles_at)
                 store(out_at, x, kind, dim, pairs, adjacent)
                 out_at, grad_at, table_at = out_at + steps[1], grad_at + steps[2], table_at + steps[3]
             return share
 
-        def do_tile(block: int, side: int, run: int, batch: int, step: int, tokens: int) -> None:
-            group = job.heads[side] // kv_heads
-            first, heads = runs[run] * group, (runs[run + 1] - runs[run]) * group
-            x = _walk(job.x[side], job.x_strides[side], batch, step, first)
-            out = _walk(job.out[side], job.out_strides[side], batch, step, first)
-            grad = _walk(job.grad[side], job.grad_strides[side], batch, step, first)
-            table = (job.table + (batch * job.table_rows + step) * row_bytes + run * 4 * pairs, row_bytes, 0)
+        def do_tile(block: int, side: int, batch: int, step: int, tokens: int) -> None:
+            heads = job.heads[side]
+            x = _walk(job.x[side], job.x_strides[side], batch, step)
+            out = _walk(job.out[side], job.out_strides[side], batch, step)
+            grad = _walk(job.grad[side], job.grad_strides[side], batch, step)
+            table = (job.table + (batch * job.table_rows + step) * row_bytes, row_bytes, 0)
             # Go through memory in order, whether a token's heads or a head's tokens lie together.
             by_token = heads > 1 and (x[_HEAD] < x[_SEQ] or tokens == 1)
             outer, inner, lines, length = (
                 (_SEQ, _HEAD, tokens, heads) if by_token else (_HEAD, _SEQ, heads, tokens)
             )
-            steps = x[inner], out[inner], grad[inner], table[inner]
+            steps = x[inner], out[inner], grad[inner], table[inner], int(by_token)
             gain = load_head(job.weight[side], weight_kind) + offset if norm else zeros(dim, pairs)
             share = zeros(dim, pairs)
             for line in range(lines):
@@ -125,8 +134,12 @@ def rotate(
                     out[0] + line * out[outer],
                     grad[0] + line * grad[outer],
                     table[0] + line * table[outer],
+                    0 if by_token else line,
                 )
-                share = do_line(length, starts, steps, gain, share)
+                if by_token:  # The table is read in bursts, which the processor's own prefetcher misses.
+                    for ahead in range(row_bytes, 2 * row_bytes, _CACHE_LINE):
+                        prefetch(starts[3] + ahead)
+                share = do_line(length, starts, steps, heads // kv_heads, gain, share)
             if backward:
                 share_at = job.shares + (2 * block + side) * 4 * dim
                 store(share_at, load_head(share_at, FLOAT32) + share, FLOAT32, dim, pairs, adjacent)
@@ -137,18 +150,16 @@ def rotate(
                 batch, step = divmod(token, job.seq)
                 tokens = min(_TILE, end - token, job.seq - step)
                 for side in range(2):
-                    for run in range(run_count):
-                        do_tile(block, side, run, batch, step, tokens)
+                    do_tile(block, side, batch, step, tokens)
                 token += tokens
 
     return kernel
 
 
 @register_jitable(forceinline=True)
-def _walk(address: int, strides: Any, batch: int, step: int, head: int) -> tuple[int, int, int]:
+def _walk(address: int, strides: Any, batch: int, step: int) -> tuple[int, int, int]:
     """Where a tile starts, and its strides by token and by head."""
-    start = address + batch * strides[_BATCH] + step * strides[_SEQ] + head * strides[_HEAD]
-    return start, strides[_SEQ], strides[_HEAD]
+    return address + batch * strides[_BATCH] + step * strides[_SEQ], strides[_SEQ], strides[_HEAD]
 
 
 def add_shares(weight_kind: int, dim: int) -> Source:

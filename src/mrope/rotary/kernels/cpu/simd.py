@@ -22,6 +22,7 @@ _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntT
 _STORED_AS = {FLOAT32: _F32, BFLOAT16: _I16, FLOAT16: ir.HalfType()}
 _LANES = 16
 _CHUNK, _WORDS = ir.VectorType(_F32, _LANES), ir.VectorType(_I32, _LANES)
+_TOP_HALF = _WORDS(-(1 << 16))
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -97,16 +98,21 @@ def _load_range(builder: Any, address: Any, kind: int, start: int, end: int) -> 
     return chunks
 
 
+def _round_to_top_half(builder: Any, chunk: Any) -> Any:
+    """Words whose top half is the nearest bfloat16."""
+    bits = builder.bitcast(chunk, _WORDS)
+    odd = builder.and_(builder.lshr(bits, _WORDS(16)), _WORDS(1))
+    rounded = builder.add(builder.add(bits, _WORDS(0x7FFF)), odd)
+    # The carry could turn a NaN into a number. Arithmetic leaves it quiet, so its top half will do.
+    return builder.select(builder.fcmp_unordered("uno", chunk, chunk), bits, rounded)
+
+
 def _store_range(builder: Any, address: Any, kind: int, start: int, end: int, chunks: list[Any]) -> None:
     """Round to the nearest value of `kind`, ties to even."""
     for (at, size), chunk in zip(_pieces(builder, address, kind, start, end), chunks, strict=False):
         if kind == BFLOAT16:
-            bits = builder.bitcast(chunk, _WORDS)
-            odd = builder.and_(builder.lshr(bits, _WORDS(16)), _WORDS(1))
-            rounded = builder.add(builder.add(bits, _WORDS(0x7FFF)), odd)
-            # The carry could turn a NaN into a number. Arithmetic leaves it quiet, so its top half will do.
-            rounded = builder.select(builder.fcmp_unordered("uno", chunk, chunk), bits, rounded)
-            chunk = builder.trunc(builder.lshr(rounded, _WORDS(16)), ir.VectorType(_I16, _LANES))
+            top = builder.lshr(_round_to_top_half(builder, chunk), _WORDS(16))
+            chunk = builder.trunc(top, ir.VectorType(_I16, _LANES))
         elif kind == FLOAT16:
             chunk = builder.fptrunc(chunk, ir.VectorType(ir.HalfType(), _LANES))
         builder.store(_pick(builder, range(size), chunk), at, align=1)
@@ -115,7 +121,11 @@ def _store_range(builder: Any, address: Any, kind: int, start: int, end: int, ch
 @_instruction(lambda address, kind, dim, pairs, adjacent: _head_type(dim, pairs))
 def load(builder: Any, address: Any, kind: int, dim: int, pairs: int, adjacent: bool) -> Any:
     """`dim` channels that start with `pairs` pairs."""
-    if adjacent:
+    if adjacent and kind == BFLOAT16:  # A pair fills one word, so it splits without a shuffle.
+        words = [builder.bitcast(chunk, _WORDS) for chunk in _load_range(builder, address, FLOAT32, 0, pairs)]
+        paired = [builder.bitcast(builder.shl(word, _WORDS(16)), _CHUNK) for word in words]
+        paired += [builder.bitcast(builder.and_(word, _TOP_HALF), _CHUNK) for word in words]
+    elif adjacent:
         mixed = [*_load_range(builder, address, kind, 0, 2 * pairs), _CHUNK(None)]
         twos = list(zip(mixed[::2], mixed[1::2], strict=False))
         paired = [_pick(builder, range(second, 2 * _LANES, 2), *two) for second in (0, 1) for two in twos]
@@ -129,7 +139,12 @@ def load(builder: Any, address: Any, kind: int, dim: int, pairs: int, adjacent: 
 @_instruction(lambda *arguments: types.void)
 def store(builder: Any, address: Any, head: Any, kind: int, dim: int, pairs: int, adjacent: bool) -> None:
     first, second, rest = _parts(builder, head, _chunks(pairs))
-    if adjacent:
+    if adjacent and kind == BFLOAT16:
+        lows = [builder.lshr(_round_to_top_half(builder, chunk), _WORDS(16)) for chunk in first]
+        tops = [builder.and_(_round_to_top_half(builder, chunk), _TOP_HALF) for chunk in second]
+        words = [builder.bitcast(builder.or_(*two), _CHUNK) for two in zip(lows, tops, strict=True)]
+        _store_range(builder, address, FLOAT32, 0, pairs, words)
+    elif adjacent:
         order = [lane // 2 + lane % 2 * _LANES for lane in range(2 * _LANES)]
         halves = (order[:_LANES], order[_LANES:])
         mixed = [_pick(builder, half, *two) for two in zip(first, second, strict=True) for half in halves]
@@ -174,6 +189,14 @@ def join_pairs(builder: Any, head: Any, first: Any, second: Any) -> Any:
     """`head` with its pairs replaced."""
     paired = [chunk for part in (first, second) for chunk in cgutils.unpack_tuple(builder, part)]
     return cgutils.pack_array(builder, paired + _parts(builder, head, first.type.count)[2])
+
+
+@_instruction(lambda address: types.void)
+def prefetch(builder: Any, address: Any) -> None:
+    """Start reading a cache line. No address makes this fault."""
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+    hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(hint, [builder.inttoptr(address, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)])
 
 
 @_instruction(lambda address: types.int32)
