@@ -17,7 +17,7 @@ KINDS = ("text", "image", "video")  # In the order of mm_token_type_ids.
 class Item:
     """One part of a prompt, `frames` x `height` x `width` tokens large. Text is one row.
 
-    A frame of tokens lasts `seconds`. `gaps` counts the text tokens between frames, in families that have some.
+    A frame of tokens lasts `seconds`. `gaps` counts the text tokens between frames, if there are any.
     """
 
     kind: Literal["text", "image", "video"]

@@ -36,7 +36,8 @@ def find_checkpoint(model: object) -> Checkpoint:
     if os.path.isfile(file):
         return _holding(json.loads(file.read_bytes()), str(file.parent.absolute()))
     if name in PRESETS:
-        return Checkpoint(PRESETS[name], preset=name)
+        preset = PRESETS[name]
+        return Checkpoint({} if isinstance(preset, Scheme) else preset, preset=name)
     from huggingface_hub import hf_hub_download
 
     cached = hf_hub_download(name, "config.json", local_files_only=True)

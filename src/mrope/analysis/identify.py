@@ -73,8 +73,8 @@ def measure(probe: Probe, output: Array) -> Measurement:
     ladder = np.take_along_axis(ladder, bit[None, None, None, None], axis=2)[:, :, 0]
     if (offset := np.abs(np.angle(ladder[:, 0])).max()) > 2 * noise:
         raise NotARotation(
-            f"at position 0 a pair turns by {offset:.3g} radians; are the ids shifted, or ignored in favour of "
-            "each token's index?"
+            f"at position 0 a pair turns by {offset:.3g} radians; are the ids shifted, or ignored in "
+            "favour of each token's index?"
         )
     angles = np.angle(ladder[:, 1:] * ladder[:, :1].conj())
     axes = _find_axes(angles)
@@ -116,8 +116,8 @@ def _find_pairs(probe: Probe, output: Array) -> tuple[Pairing, int]:
     if strays.any():
         stray = strays.argmax()
         raise NotARotation(
-            f"channel {moved[stray]} turns into channel {partners[stray]}, which fits neither half nor adjacent "
-            "pairs of the leading channels"
+            f"channel {moved[stray]} turns into channel {partners[stray]}, which fits neither half nor "
+            "adjacent pairs of the leading channels"
         )
     return "half", pairs
 
@@ -131,9 +131,9 @@ def _check_lengths(probe: Probe, gains: Array, telling: Array) -> float:
     if scatter.max() > _MOST_NOISE:
         token, head, pair = np.unravel_index(scatter.argmax(), scatter.shape)
         raise NotARotation(
-            f"pair {pair} comes out {gains[token, head, pair] / usual:.3g} times as long as most, at position "
-            f"{_position(probe, int(token))}. Usual causes: cos and sin laid out for the other pairing, a "
-            "missing minus sign, or a norm inside the function"
+            f"pair {pair} comes out {gains[token, head, pair] / usual:.3g} times as long as most, at "
+            f"position {_position(probe, int(token))}. Usual causes: cos and sin laid out for the other "
+            "pairing, a missing minus sign, or a norm inside the function"
         )
     return max(float(scatter.max()), _LEAST_NOISE)
 
@@ -152,18 +152,17 @@ def _find_axes(angles: Array) -> Array:
 def _climb(angles: Array, rungs: Array, noise: float) -> tuple[Array, Array]:
     """Each pair's frequency and its slack.
 
-    A rung tells how many whole turns the next one has made, and that one halves the error. A pair stops at the
-    first rung that disagrees, so that a table which ends early does not spoil its frequency.
+    A rung tells how many whole turns the next one has made, and that one halves the error. The climb ends at
+    the first rung that disagrees, so that a table which ends early does not spoil the frequencies.
     """
     errors = 2 * noise * np.minimum(np.abs(angles), 1) + _LEAST_NOISE
     frequencies, slack = angles[0], errors[0]
-    climbing = np.ones(frequencies.shape, bool)
     for rung, angle, error in zip(rungs[1:], angles[1:], errors[1:], strict=True):
         surprise = np.angle(np.exp(1j * (angle - frequencies * rung)))
         error = error + np.abs(frequencies) * rung * _FP32_ANGLE
-        climbing &= np.abs(surprise) <= slack * rung + error
-        frequencies = np.where(climbing, frequencies + surprise / rung, frequencies)
-        slack = np.where(climbing, error / rung, slack)
+        if (np.abs(surprise) > slack * rung + error).any():
+            break
+        frequencies, slack = frequencies + surprise / rung, error / rung
     return frequencies, slack
 
 

@@ -65,7 +65,7 @@ def read_footage(path: Path) -> Footage:
             with Image.open(path) as image:
                 sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
                 return Footage(image.height, image.width) if sideways else Footage(image.width, image.height)
-        # FFmpeg would follow a playlist to other files or to the network, so it gets this file and no protocol.
+        # FFmpeg would follow a playlist to other files or hosts, so it gets this file and no protocol.
         with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
             for stream in container.streams.video[:1]:
                 frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
@@ -90,9 +90,9 @@ class Processor:
         return grid
 
     def sample_video(self, video: Footage, fps: float) -> Sampled:
+        processor = self._videos
         from transformers.video_utils import VideoMetadata
 
-        processor = self._videos
         metadata = VideoMetadata(video.frames, video.fps, video.width, video.height, video.frames / video.fps)
         # ERNIE's processor paints timestamps on the frames, which changes no size and needs pixels.
         unpainted = {"draw_on_frames": False} if hasattr(processor, "draw_on_frames") else {}

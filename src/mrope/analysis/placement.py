@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mrope.analysis.batches import Item, build_batch, spans, text
-from mrope.analysis.diagnosis import Fault
+from mrope.analysis.fault import Fault
 from mrope.analysis.words import cause_of
 from mrope.schemes import Scheme
 

@@ -52,12 +52,16 @@ def periods(models: Models) -> Figure:
         dots.set_yscale("log")
         dots.grid(axis="y", color="0.9")
         if each.bands:
-            dots.legend(loc="best", frameon=False, handletextpad=0.1, borderaxespad=0.2, fontsize=9)
+            dots.legend(loc="upper left", frameon=False, handletextpad=0.1, borderaxespad=0.2, fontsize=9)
         cells = [[_rgb(COLOURS[name]) for name in row] for row in each.letters]
-        strip.imshow(np.array(cells, np.uint8), aspect="auto", interpolation="nearest")
+        edges = (-0.5, len(frequencies) - 0.5, 1, 0)
+        strip.imshow(np.array(cells, np.uint8), aspect="auto", extent=edges, interpolation="nearest")
         strip.set(xlabel="pair", yticks=[], xlim=(-1.5, len(frequencies) + 0.5))
         strip.spines[:].set_visible(False)
         strip.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if any(each.allocation == "axial" for each in spectra.values()):
+        low, high = panels[0, 0].get_ylim()
+        panels[0, 0].set_ylim(low, high * (high / low) ** 0.3)  # Their first block would run into the legend.
     panels[0, 0].set_ylabel("period (steps for a full circle)")
     return figure
 
@@ -110,6 +114,8 @@ def frame(models: Models, height: int = 33, width: int = 33) -> Figure:
             values, cmap="cividis", vmin=lowest, vmax=1, extent=edges, interpolation="nearest"
         )
         panel.set_xlabel("w offset (tokens)")
+        box = {"facecolor": "white", "edgecolor": "none"}
+        panel.text(0.03, 0.04, f"lowest: {values.min():.3f}", transform=panel.transAxes, bbox=box, size=9)
     panels[0, 0].set_ylabel("h offset (tokens)")
     figure.colorbar(image, ax=panels, label="similarity (mean cosine of all pairs)")
     return figure

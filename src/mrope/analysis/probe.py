@@ -28,13 +28,15 @@ class Probe:
 
     `basis`: each channel alone, to see which other channel it turns into.
     `ladder`: one axis at a time at positions 0, 1, 2, 4, ..., to read the angles. Each rung comes once for
-    every bit of a channel's index, lit where that bit is set: whichever two channels form a pair, one of these
-    tokens lights exactly one of them, and its output is the bare cosine and sine.
+    every bit of a channel's index, lit where that bit is set: whichever two channels form a pair, one of
+    these tokens lights exactly one of them, and its output is the bare cosine and sine.
     `near` and `far`: dense vectors with all three axes moving, to test what the first two suggest.
     """
 
     def __init__(self, head_dim: int, heads: int, max_position: int) -> None:
         self.head_dim = head_dim = whole("head_dim", head_dim, 2, MAX_HEAD_DIM)
+        if head_dim % 2:
+            raise ValueError(f"head_dim must be even, to form pairs; got {head_dim}")
         self.max_position = max_position = whole("max_position", max_position, NEAREST, FARTHEST)
         self.rungs = np.array([0, *(2**power for power in range(max_position.bit_length()))])
         self.bits = (head_dim - 1).bit_length()

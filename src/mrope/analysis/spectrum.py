@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from mrope.analysis.layout import LONG_NAMES, allocation_name, letters, scheme_of, spec_of
 from mrope.analysis.words import figure
-from mrope.schemes import Scheme
 from mrope.spec import AXIS_NAMES, Spec
 
 MAX_COMPARED = 8
@@ -18,7 +17,7 @@ _FRAME_SIDE = 64  # In tokens: about 2,000 pixels, which few images exceed.
 class Band:
     """The pairs of one axis. Periods are in steps of that axis.
 
-    `gap` is the widest stretch, by ratio, of the whole head's range of periods in which this axis has no pair.
+    `gap` is the widest stretch, by ratio, of the head's range of periods in which this axis has no pair.
     """
 
     axis: str
@@ -68,8 +67,11 @@ def spectrum(model: object, *, vision: bool = False, length: int | None = None) 
             edges = [min(periods.values()), *own, max(periods.values())]
             gap = max(pairwise(edges), key=lambda ends: ends[1] / ends[0])
             bands.append(Band(axis, len(own), own[0], own[-1], gap))
-    rate = None if vision or scheme.rule is None else scheme.rule.tokens_per_second
+    # A layout has a time scale of its own, so the rule's steps a second no longer hold.
+    rate = scheme.rule.tokens_per_second if scheme.rule and not (vision or scheme.layout) else None
     notes = [*(_meaning(band, len(bands) > 1, rate) for band in bands), *_caveats(spec)]
+    if scheme.layout and not vision:
+        notes.append(f"Images and video follow {scheme.layout}.")
     return Spectrum(spec, allocation_name(spec), rows, bands, notes)
 
 
@@ -77,7 +79,7 @@ def compare(models: Sequence[object], *, vision: bool = False, length: int | Non
     """The spectra of several models, and how each differs from the first, in words.
 
     >>> compare(["qwen2.5-vl", "qwen3-vl"]).differences[1][0]
-    '43 of 64 pairs read another axis'
+    'text: 43 of 64 pairs read another axis'
     """
     if isinstance(models, str) or not isinstance(models, Sequence):
         raise ValueError(f"models must be a list; got {type(models).__name__}")
@@ -85,11 +87,10 @@ def compare(models: Sequence[object], *, vision: bool = False, length: int | Non
         raise ValueError(f"compare takes 2 to {MAX_COMPARED} models; got {len(models)}")
     schemes = [scheme_of(model) for model in models]
     spectra = [spectrum(scheme, vision=vision, length=length) for scheme in schemes]
-    shown = [
-        Scheme(each.spec) if vision else replace(scheme, text=each.spec)
-        for scheme, each in zip(schemes, spectra, strict=True)
-    ]
-    return Comparison(spectra, [shown[0].text.differences(scheme.text) for scheme in shown])
+    if vision:
+        return Comparison(spectra, [spectra[0].spec.differences(each.spec) for each in spectra])
+    shown = [scheme.replace(text=each.spec) for scheme, each in zip(schemes, spectra, strict=True)]
+    return Comparison(spectra, [shown[0].differences(scheme) for scheme in shown])
 
 
 def _meaning(band: Band, multimodal: bool, steps_a_second: float | None) -> str:

@@ -21,7 +21,7 @@ _START_MARKER = -1  # No token's id.
 class Stock:
     def __init__(self, checkpoint: Checkpoint) -> None:
         if not checkpoint.config:
-            raise ValueError("a scheme names no class of transformers; give a function or a probe to check")
+            raise ValueError("this model has no class in transformers; give a function or a probe to check")
         transformers = require_transformers()
         self.name = f"transformers {transformers.__version__}"
         settings = copy.deepcopy(dict(checkpoint.config))

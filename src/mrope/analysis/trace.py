@@ -32,7 +32,7 @@ _FORMS = "a number of text tokens, a file, image:WxH, video:WxH:SECONDSs, grid:H
 class Segment:
     """One part of a prompt. `grid` is (frames, height, width) in tokens, and None for text.
 
-    `tokens` and `ranges`, the lowest and highest id on each axis, include the `text_between` a video's frames.
+    `tokens` and `ranges`, each axis's lowest and highest id, include the `text_between` a video's frames.
     """
 
     part: str
@@ -56,8 +56,8 @@ def trace(model: object, parts: Sequence[Part], *, fps: float = 2.0, frame_gap: 
     """Lay out a prompt by `model`'s rule. Files and pixel sizes are resized by its processor, and need `hf`.
 
     A part is a number of text tokens, an image or video file, "image:WxH" or "video:WxH:10s" in pixels, or
-    "grid:HxW" or "grid:TxHxW" in tokens. Video is sampled at `fps`. In families that write a timestamp between
-    frames, `frame_gap` is the number of text tokens there; for Qwen and Cosmos models it is worked out.
+    "grid:HxW" or "grid:TxHxW" in tokens. Video is sampled at `fps`. In families that write a timestamp
+    between frames, `frame_gap` is the number of text tokens there; for Qwen and Cosmos it is worked out.
 
     >>> trace("qwen3-vl", [2, "grid:2x3", 2]).delta
     -3
@@ -102,7 +102,9 @@ class _Reader:
         if not isinstance(part, str | os.PathLike):
             return text(whole("a number of text tokens", part, 1, MAX_TOKENS))
         if self.rule is None:
-            raise ValueError("this model takes text alone, so each part must be a number of tokens")
+            raise ValueError(
+                "this model has no rule for images and video, so a part must be a number of tokens"
+            )
         if isinstance(part, str) and (match := _GRID.fullmatch(part)):
             frames, height, width = (whole("each side", int(side), 1, MAX_TOKENS) for side in match.groups(1))
             check_size(frames * height * width)
@@ -136,7 +138,7 @@ class _Reader:
                 "this model puts a timestamp between frames; give the number of text tokens there, with the "
                 "two markers, as --frame-gap (frame_gap in Python)"
             )
-        # Two markers and "<12.5 seconds>", where each character of the number is a token and the rest is three.
+        # Two markers and "<12.5 seconds>", which is a token for each character of the number and three more.
         return replace(
             video, gaps=tuple(5 + len(f"{stamp:.1f}") for stamp in islice(stamps, 1, video.frames))
         )

@@ -6,7 +6,8 @@ import safetensors.torch
 import torch
 
 from mrope.analysis.checkpoints import find_checkpoint
-from mrope.analysis.diagnosis import Fault, diagnose
+from mrope.analysis.diagnosis import diagnose
+from mrope.analysis.fault import Fault
 from mrope.analysis.files import FilePath, check_source, check_target, write_whole
 from mrope.analysis.identify import NotARotation, measure
 from mrope.analysis.layout import allocation_name, scheme_of, spec_of
@@ -18,14 +19,14 @@ from mrope.spec import Spec
 
 _MAX_FILE_BYTES = 16 * MAX_VALUES  # The largest probe in float64, twice over.
 _ABOUT = (
-    "x is [batch, seq, heads, dim] and ids is [3 (t, h, w), batch, seq]. Rotate x as queries, in one call and "
-    "with no norm, and save the result as y."
+    "x is [batch, seq, heads, dim] and ids is [3 (t, h, w), batch, seq]. Rotate x as queries, in one call "
+    "and with no norm, and save the result as y."
 )
 
 
 @dataclass
 class Report:
-    """What was `checked`, and the `faults` found. `found` is the rotation that `identify` saw, if it saw one."""
+    """What was `checked`, and the `faults` found. `found` is what `identify` saw, if it is a rotation."""
 
     subject: str
     wanted: Spec

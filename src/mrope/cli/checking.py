@@ -9,7 +9,7 @@ from typer import Exit, Option
 
 import mrope
 from mrope.analysis.words import cause_of
-from mrope.cli.options import Force, Json, Model, Vision
+from mrope.cli.options import Force, Json, Model, Vision, numbers
 
 FAULT_FOUND = 1
 
@@ -38,8 +38,8 @@ def verify(
 ) -> None:
     """Check an implementation, and name what is wrong with it.
 
-    By default it checks the installed transformers. x is [batch, seq, heads, dim], and ids is [3, batch, seq].
-    The status is 1 if there is a fault.
+    By default it checks the installed transformers. x is [batch, seq, heads, dim], and ids is
+    [3, batch, seq]. The status is 1 if there is a fault.
 
     \b
     Example: mrope verify qwen2.5-vl
@@ -81,8 +81,41 @@ def verify(
         raise Exit(FAULT_FOUND)
 
 
-def bench() -> None:
-    """x"""
+def bench(
+    model: Model,
+    tokens: Annotated[str, Option(metavar="N,N,...", help="The lengths to time.")] = "1,256,2048",
+    heads: Annotated[str | None, Option(metavar="Q,KV", help="Head counts.  [default: the model's]")] = None,
+    dtype: Annotated[Dtype, Option(help="The dtype of q and k.")] = "bfloat16",
+    device: Annotated[str | None, Option(help="cpu or cuda.  [default: cuda if there is one]")] = None,
+    norm: Annotated[bool | None, Option(help="Include a QK norm.  [default: as the model does]")] = None,
+    backward: Annotated[bool, Option("--backward", help="Time the backward pass too.")] = False,
+    compiled: Annotated[bool, Option(help="Include torch.compile, which is slow to start.")] = True,
+    seconds: Annotated[float, Option(help="How long each length is timed.")] = 1.0,
+    json: Json = False,
+) -> None:
+    """Time our rotation beside eager and compiled PyTorch.
+
+    \b
+    Example: mrope bench qwen3-vl --tokens 1,4096
+    """
+    import torch
+
+    from mrope.cli import printing, tables
+
+    with printing.progress_bar() as progress:
+        result = mrope.bench(
+            model,
+            numbers("--tokens", tokens, int),
+            heads=None if heads is None else numbers("--heads", heads, int),
+            dtype=getattr(torch, dtype),
+            device=device,
+            norm=norm,
+            backward=backward,
+            compiled=compiled,
+            seconds=seconds,
+            progress=progress,
+        )
+    printing.show(result if json else tables.bench(model, result))
 
 
 def _refuse_beside(mode: str, others: dict[str, object]) -> None:

@@ -1,9 +1,10 @@
 """The arguments that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from typer import Argument, Option
 
+Number = TypeVar("Number", int, float)
 SOURCES = "A preset such as qwen3-vl, a hub id, a checkpoint's folder, or a config or saved scheme in JSON."
 
 Model = Annotated[str, Argument(metavar="MODEL", help=SOURCES)]
@@ -14,3 +15,11 @@ Length = Annotated[
 ]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Also draw a .png or .svg. Needs mrope[plot].")]
 Force = Annotated[bool, Option("--force", help="Replace the file to be written if it exists.")]
+
+
+def numbers(option: str, text: str, kind: type[Number]) -> list[Number]:
+    try:
+        return [kind(number) for number in text.split(",")]
+    except ValueError:
+        what = "integers" if kind is int else "numbers"
+        raise ValueError(f"{option} must be {what} joined by commas, such as 8,2; got {text!r:.80}") from None

@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from rich.console import Console, Group
@@ -19,6 +21,24 @@ def show(result: object) -> None:
         console().print(result)
     else:
         print(json.dumps(result, indent=2, default=asdict, allow_nan=False), flush=True)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """A bar on stderr, if that is a terminal. It has no thread of its own, which would disturb a timing."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    screen, columns = (
+        console(stderr=True),
+        (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")),
+    )
+    with Progress(
+        *columns, console=screen, auto_refresh=False, transient=True, disable=not screen.is_terminal
+    ) as bar:
+        task = bar.add_task("")
+        yield lambda done, total, doing: bar.update(
+            task, completed=done, total=total, description=doing, refresh=True
+        )
 
 
 def plain(text: object) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 import mrope
-from mrope.cli.options import SOURCES, Force, Json, Length, Model, Plot, Vision
+from mrope.cli.options import SOURCES, Force, Json, Length, Model, Plot, Vision, numbers
 
 if TYPE_CHECKING:
     from mrope.analysis.spectrum import Spectrum
@@ -117,8 +117,13 @@ def explain(
     """
     from mrope.cli import printing, tables
 
-    numbers = _numbers("--vector", vector), _numbers("--position", position)
-    explanation = mrope.explain(model, *numbers, vision=vision, head=head)
+    explanation = mrope.explain(
+        model,
+        None if vector is None else numbers("--vector", vector, float),
+        None if position is None else numbers("--position", position, float),
+        vision=vision,
+        head=head,
+    )
     printing.show(explanation if json else tables.explanation(explanation))
 
 
@@ -130,12 +135,3 @@ def _draw(spectra: "dict[str, Spectrum]", figure: str | None, path: str | None, 
         plots.save(drawn, path, overwrite=force)
     elif figure is not None:
         raise ValueError("--figure needs --plot FILE")
-
-
-def _numbers(option: str, text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(number) for number in text.split(",")]
-    except ValueError:
-        raise ValueError(
-            f"{option} must be numbers joined by commas, such as 1,2,3; got {text!r:.80}"
-        ) from None

@@ -14,6 +14,7 @@ from mrope.cli.printing import plain
 from mrope.spec import AXIS_NAMES, Spec
 
 if TYPE_CHECKING:
+    from mrope.analysis.bench import Bench
     from mrope.analysis.explain import Explanation
     from mrope.analysis.spectrum import Band, Comparison, Spectrum
     from mrope.analysis.trace import Trace
@@ -109,6 +110,21 @@ def probe(path: str, shapes: dict[str, list[int]]) -> Group:
         "run verify again, with --probe for this file and --outputs for that one",
     ]
     return Group(Text(f"Wrote {plain(path)}.", "bold"), _bullets(steps))
+
+
+def bench(name: str, shown: "Bench") -> Group:
+    table = _table("tokens", *shown.timings[0].seconds, "speed-up", left=0)
+    for timing in shown.timings:
+        times = (figure(seconds * 1e6) for seconds in timing.seconds.values())
+        table.add_row(f"{timing.tokens:,}", *times, f"{timing.speed_up:.1f}x")
+    shape = "{} + {} heads of {}".format(*shown.heads, shown.head_dim)
+    return Group(
+        Text.assemble((plain(name), "bold"), f": {shown.work}; {shape} in {shown.dtype}"),
+        Text(f"{shown.machine}, {shown.kernel} kernel"),
+        table,
+        Text("Median microseconds a call. The speed-up is over the fastest of the others.", "dim"),
+        Text(shown.caveat),
+    )
 
 
 def _heading(name: str, spec: Spec) -> list[Text]:

@@ -1,0 +1,166 @@
+"""`bench`: our rotation beside eager and compiled PyTorch, on this machine and at a model's shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch._dynamo.exc import TorchDynamoException
+
+from mrope.analysis.checkpoints import Checkpoint, find_checkpoint
+from mrope.analysis.layout import spec_of
+from mrope.analysis.timing import Work, race, wall_clock
+from mrope.analysis.words import cause_of, counted
+from mrope.analysis.workload import Workload, work_name
+from mrope.rotary import Rope
+from mrope.spec import Spec
+from mrope.spec.numbers import finite, listed, whole
+
+MAX_VALUES, MAX_LENGTHS, MAX_HEADS, MAX_SECONDS = 2**27, 16, 1024, 60
+CAVEAT = (
+    "Norm and rotation are only 2.5 to 4.2% of a Qwen3-VL-2B-shaped text layer on a CPU, so a whole model "
+    "gains far less than these ratios."
+)
+# Query and KV heads of the checkpoints that the presets stand for.
+_PRESET_HEADS = {
+    "llama-2": (32, 32),
+    "qwen2": (28, 4),
+    "qwen3": (32, 8),
+    "qwen2-vl": (28, 4),
+    "qwen2.5-vl": (28, 4),
+    "qwen3-vl": (32, 8),
+    "qwen3-vl-2b": (16, 8),
+    "qwen3.5": (24, 4),
+    "qwen2.5-omni": (28, 4),
+    "qwen3-omni": (32, 4),
+    "glm-4.1v": (32, 2),
+}
+_NORMED, _GATED = ("qwen3", "qwen4", "cosmos3_omni"), ("qwen3_5", "qwen4")  # How their model_types begin.
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Median `seconds` a call for each contender, and our speed-up over the fastest of the others."""
+
+    tokens: int
+    seconds: dict[str, float]
+    speed_up: float
+
+
+@dataclass(frozen=True)
+class Bench:
+    work: str
+    heads: list[int]
+    head_dim: int
+    dtype: str
+    machine: str
+    kernel: str
+    timings: list[Timing]
+    caveat: str = CAVEAT
+
+
+def bench(
+    model: object,
+    tokens: Sequence[int] = (1, 256, 2048),
+    *,
+    heads: Sequence[int] | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str | None = None,
+    norm: bool | None = None,
+    backward: bool = False,
+    compiled: bool = True,
+    seconds: float = 1.0,
+    progress: Callable[[int, int, str], object] = lambda done, total, doing: None,
+) -> Bench:
+    """Time one layer's rotation of q and k for each of `tokens`, for about `seconds` each.
+
+    `heads` is (query, KV) and `norm` adds the QK norm; both default to the model's. Each contender's result
+    is checked against ours first. `progress(done, total, doing)` is called before each step.
+    """
+    spec, checkpoint = spec_of(model), find_checkpoint(model)
+    counts = _read_heads(_heads_of(checkpoint) if heads is None else heads, spec)
+    most = MAX_VALUES // (sum(counts) * spec.head_dim)
+    lengths = [whole("each of tokens", each, 1, most) for each in listed("tokens", tokens, 1, MAX_LENGTHS)]
+    if finite("seconds", seconds, above=0) > MAX_SECONDS:
+        raise ValueError(f"seconds must be at most {MAX_SECONDS}; got {seconds:g}")
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(f"dtype must be torch's float32, bfloat16 or float16; got {dtype!r}")
+    place = _read_device(device)
+    normed = checkpoint.family.startswith(_NORMED) if norm is None else norm
+    gated = checkpoint.family.startswith(_GATED)
+
+    names = ["mrope", "eager", "compiled"] if compiled else ["mrope", "eager"]
+    steps, timings = len(names) + 1, []
+    for index, length in enumerate(lengths):
+        workload = Workload(spec, counts, length, dtype, place, normed, backward, gated)
+        works = {}
+        for step, name in enumerate(names, index * steps):
+            progress(step, len(lengths) * steps, f"{counted(length, 'token')}: preparing {name}")
+            works[name] = _prepared(workload, name)
+        progress(step + 1, len(lengths) * steps, f"{counted(length, 'token')}: timing")
+        times = race(works, seconds, _clock(place))
+        timings.append(Timing(length, times, min(times[name] for name in names[1:]) / times["mrope"]))
+
+    on_cpu = place.type == "cpu"
+    machine = (
+        f"CPU, {counted(torch.get_num_threads(), 'thread')}" if on_cpu else torch.cuda.get_device_name(place)
+    )
+    return Bench(
+        work_name(normed, backward),
+        counts,
+        spec.head_dim,
+        str(dtype).removeprefix("torch."),
+        f"{machine}, torch {torch.__version__}",
+        Rope(spec).kernel(workload.inputs[0][0]),
+        timings,
+    )
+
+
+def _heads_of(checkpoint: Checkpoint) -> object:
+    if checkpoint.preset in _PRESET_HEADS:
+        return _PRESET_HEADS[checkpoint.preset]
+    config = checkpoint.config.get("thinker_config") or checkpoint.config
+    text = config.get("text_config") or config
+    if "num_attention_heads" not in text:
+        raise ValueError(
+            "this model's head counts are not known; give them as --heads Q,KV (heads in Python)"
+        )
+    return text["num_attention_heads"], text.get("num_key_value_heads") or text["num_attention_heads"]
+
+
+def _read_heads(heads: object, spec: Spec) -> list[int]:
+    queries, keys = (whole("each of heads", count, 1, MAX_HEADS) for count in listed("heads", heads, 2, 2))
+    if spec.head_axes and (keys != len(spec.head_axes) or queries % keys):
+        raise ValueError(
+            f"heads must be a multiple of {len(spec.head_axes)} and {len(spec.head_axes)}, to fit "
+            f"{spec.head_axes!r}; got {queries} and {keys}"
+        )
+    return [queries, keys]
+
+
+def _read_device(device: torch.device | str | None) -> torch.device:
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    known = ["cuda", *cards, "cpu"] if cards else ["cpu"]
+    if device is not None and str(device) not in known:
+        raise ValueError(f"device must be one of this machine's, {', '.join(known)}; got {str(device)!r}")
+    return torch.device(device or known[0])
+
+
+def _prepared(workload: Workload, name: str) -> Work:
+    try:
+        return workload.work(getattr(workload, name)())
+    except torch.OutOfMemoryError as error:
+        raise ValueError(f"{workload.tokens:,} tokens do not fit in the device's free memory") from error
+    except TorchDynamoException as error:
+        raise ValueError(
+            "torch.compile does not work here; leave it out with --no-compiled (compiled=False in Python) "
+            f"({cause_of(error)})"
+        ) from error
+
+
+def _clock(device: torch.device) -> Callable[[Work, int], float]:
+    """A GPU runs behind its caller, so the time includes waiting for it to finish."""
+
+    def clock(work: Work, calls: int) -> float:
+        return wall_clock(work, calls) + wall_clock(lambda: torch.cuda.synchronize(device), 1)
+
+    return wall_clock if device.type == "cpu" else clock
