@@ -1,14 +1,14 @@
 """The rotation benchmarks' cases, and each implementation as a function of (q, k)."""
 
 import itertools
-import types
 from dataclasses import dataclass
 
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
-from mrope import QKNorm, Rope, Spec
+from mrope import Spec
+from mrope.analysis.workload import Workload, work_name
 
 # name: spec, q heads, k heads
 SHAPES = {
@@ -30,57 +30,34 @@ class Cell:
 
     @property
     def work(self):
-        return ("norm + rotate" if self.normed else "rotate") + (", with backward" if self.backward else "")
+        return work_name(self.normed, self.backward)
 
 
-class Case:
-    """A cell's tensors, laid out as the model's projections leave them. Every table is made beforehand."""
+class Case(Workload):
+    """A cell's workload, with transformers' own functions as the eager contender, and more peers."""
 
     def __init__(self, cell, device, copies=1):
-        self.cell, self.device = cell, device
-        self.spec, *self.heads = SHAPES[cell.shape]
-        self.vision, self.gated = cell.shape.startswith("vision"), cell.shape.startswith("Qwen3.5")
-        self.ids = torch.randint(
-            4096, (3, cell.tokens) if self.vision else (3, 1, cell.tokens), device=device
+        spec, *heads = SHAPES[cell.shape]
+        self.cell, self.vision = cell, cell.shape.startswith("vision")
+        gated = cell.shape.startswith("Qwen3.5")
+        super().__init__(
+            spec, heads, cell.tokens, cell.dtype, device, cell.normed, cell.backward, gated, copies
         )
-        self.inputs = [self._project() for _ in range(copies)]
-        self.upstream = (
-            [[self._random(*x.shape) for x in pair] for pair in self.inputs] if cell.backward else None
-        )
-
-        norm_class = qwen3_5.Qwen3_5RMSNorm if self.gated else qwen3_vl.Qwen3VLTextRMSNorm
-        self.norms = [norm_class(self.spec.head_dim).to(device, cell.dtype) for _ in "qk" if cell.normed]
-        self.weights = [norm.weight for norm in self.norms]
-        for weight in self.weights:
-            weight.data += torch.rand_like(weight) / 5 - 0.1
-            weight.requires_grad_(cell.backward)
-
-        rates = torch.tensor(self.spec.frequencies, dtype=torch.float64, device=device)
-        angles = (self.ids[list(self.spec.axes)].movedim(0, -1) * rates).tile(2).contiguous()
-        table_dtype = torch.float32 if self.vision else cell.dtype
-        self.cos, self.sin = angles.cos().to(table_dtype), angles.sin().to(table_dtype)
-
-    @property
-    def nbytes(self):
-        return sum(x.numel() * x.itemsize for x in self.inputs[0])
-
-    def _random(self, *shape):
-        return torch.randn(shape, dtype=self.cell.dtype, device=self.device)
-
-    def _project(self):
-        tokens, dim, (q_heads, k_heads) = self.cell.tokens, self.spec.head_dim, self.heads
         if self.vision:
-            q, k, _ = self._random(tokens, 3, q_heads, dim).unbind(1)
-        else:
-            q = self._random(1, tokens, q_heads, dim * (2 if self.gated else 1))[..., :dim]
-            k = self._random(1, tokens, k_heads, dim)
-        return [x.detach().requires_grad_(self.cell.backward) for x in (q, k)]
+            self.ids = self.ids[:, 0]
+        self.cos, self.sin = (
+            x.squeeze(-2) for x in self.tables(torch.float32 if self.vision else cell.dtype)
+        )
 
-    def mrope(self, inplace=False):
-        rope = Rope(self.spec)
-        table = rope.table(self.ids)
-        norm = QKNorm(*self.weights, offset=float(self.gated)) if self.weights else None
-        return lambda q, k: rope(q, k, table, norm, False, inplace)
+        norm_class = qwen3_5.Qwen3_5RMSNorm if gated else qwen3_vl.Qwen3VLTextRMSNorm
+        self.norms = [norm_class(spec.head_dim) for _ in self.weights]
+        for norm, weight in zip(self.norms, self.weights, strict=True):
+            norm.weight = weight
+
+    def project(self):
+        if self.vision:
+            return self.random(self.tokens, 3, self.heads[0], self.spec.head_dim).unbind(1)[:2]
+        return super().project()
 
     def eager(self):
         norms, cos, sin, vision = self.norms, self.cos, self.sin, self.vision
@@ -94,12 +71,6 @@ class Case:
             return apply(q, k, cos, sin, unsqueeze_dim=2)
 
         return rotate
-
-    def compiled(self):
-        """Compiled for this very shape, on a code object of its own so that no other cell's guards run."""
-        rotate = self.eager()
-        fresh = types.FunctionType(rotate.__code__.replace(), rotate.__globals__, closure=rotate.__closure__)
-        return torch.compile(fresh, fullgraph=True, dynamic=False)
 
     def liger(self):
         """Liger overwrites q, k and the incoming gradients where their strides allow."""
@@ -122,24 +93,6 @@ class Case:
 
     def copy(self):
         """The floor: one `copy_` of as many bytes as q and k hold."""
-        buffers = [self._random(2, self.nbytes // self.cell.dtype.itemsize).unbind() for _ in self.inputs]
+        buffers = [self.random(2, self.nbytes // self.cell.dtype.itemsize).unbind() for _ in self.inputs]
         turns = itertools.cycle(buffers)
         return lambda: torch.Tensor.copy_(*next(turns))
-
-    def step(self, rotate, index):
-        q, k = self.inputs[index]
-        results = rotate(q, k)
-        if self.upstream:
-            return torch.autograd.grad(results, (q, k, *self.weights), self.upstream[index])
-        return results
-
-    def work(self, rotate):
-        """Check `rotate` against ours, and return one step of it that goes round the copies of the inputs."""
-        expected = self.step(self.mrope(), 0)
-        tolerance = 1e-4 if self.cell.dtype == torch.float32 else 2e-2
-        for result, wanted in zip(self.step(rotate, 0), expected, strict=True):
-            error = (result.float() - wanted.float()).norm() / wanted.float().norm()
-            if not error < tolerance:
-                raise RuntimeError(f"{rotate} computes something else in {self.cell}: relative error {error}")
-        turns = itertools.cycle(range(len(self.inputs)))
-        return lambda: self.step(rotate, next(turns))

@@ -1,35 +1,10 @@
-"""Timing for a noisy machine: contenders take turns, and each is given its median."""
+"""The package's timing, and tables for the docs."""
 
-import statistics
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-Work = Callable[[], object]
+from mrope.analysis.timing import Work, race, wall_clock
 
-
-def wall_clock(work: Work, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    return time.perf_counter() - start
-
-
-def race(
-    contenders: dict[str, Work], seconds: float = 0.5, clock: Callable[[Work, int], float] = wall_clock
-) -> dict[str, float]:
-    """Median seconds per call, over at least five rounds that last about `seconds` in all."""
-    turn = seconds / len(contenders) / 15
-    calls = {}
-    for name, work in contenders.items():
-        clock(work, 2)
-        calls[name] = max(1, round(turn / (clock(work, 2) / 2)))
-    samples = {name: [] for name in contenders}
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 5 or time.perf_counter() < deadline:
-        rounds += 1
-        for name, work in contenders.items():
-            samples[name].append(clock(work, calls[name]) / calls[name])
-    return {name: statistics.median(times) for name, times in samples.items()}
+__all__ = ["Work", "markdown_table", "race", "wall_clock"]
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

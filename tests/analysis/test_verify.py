@@ -233,6 +233,7 @@ def test_a_fault_in_the_position_rule_is_named(mistake, expected, words):
         ({"model": Spec.by_head(128, "thw"), "fn": correct, "heads": 2}, "heads must be 3"),
         ({"model": "llama-2", "vision": True}, "no vision tower"),
         ({"model": "flux"}, "no class in transformers"),
+        ({"model": {"model_type": "llama", "mrope_scheme": mrope.load("flux").to_dict()}}, "own scheme"),
     ],
 )
 def test_refusals(arguments, message):

@@ -50,10 +50,10 @@ def build_batch(rule: Rule | None, items: Sequence[Item]) -> dict[str, torch.Ten
     check_size(sum(item.tokens for item in items))
     runs = []
     for item in items:
-        kind, frame = KINDS.index(item.kind), item.height * item.width
+        code, frame = KINDS.index(item.kind), item.height * item.width
         for gap in item.gaps:
-            runs += [(kind, frame), (0, gap)]
-        runs.append((kind, frame * (item.frames - len(item.gaps))))
+            runs += [(code, frame), (0, gap)]
+        runs.append((code, frame * (item.frames - len(item.gaps))))
     kinds, lengths = torch.tensor(runs).T
     types = kinds.repeat_interleave(lengths)[None]
     batch = {"input_ids": types, "attention_mask": torch.ones_like(types), "mm_token_type_ids": types}

@@ -27,7 +27,8 @@ def spec_of(model: object, vision: bool = False, length: int | None = None) -> S
 
 def letters(spec: Spec) -> list[str]:
     """The axis of each pair, or "-" if it never turns: one row, or under `by_head` one for each KV head."""
-    rows = [head * len(spec.axes) for head in spec.head_axes] or [[AXIS_NAMES[axis] for axis in spec.axes]]
+    by_pair = "".join(AXIS_NAMES[axis] for axis in spec.axes)
+    rows = [head * len(by_pair) for head in spec.head_axes] or [by_pair]
     return [
         "".join(
             name if frequency else UNROTATED for name, frequency in zip(row, spec.frequencies, strict=True)

@@ -14,22 +14,24 @@ from torch import Tensor
 from mrope.analysis.checkpoints import Checkpoint
 from mrope.analysis.words import cause_of
 from mrope.integrations.support import require_transformers
+from mrope.schemes.sources import STORED_KEY
 
 _START_MARKER = -1  # No token's id.
+_INSTEAD = "give a function or a probe to check"
 
 
 class Stock:
     def __init__(self, checkpoint: Checkpoint) -> None:
         if not checkpoint.config:
-            raise ValueError("this model has no class in transformers; give a function or a probe to check")
+            raise ValueError(f"this model has no class in transformers; {_INSTEAD}")
+        if checkpoint.config.get(STORED_KEY) is not None:
+            raise ValueError(f"transformers cannot run this checkpoint's own scheme; {_INSTEAD}")
         transformers = require_transformers()
         self.name = f"transformers {transformers.__version__}"
         settings = copy.deepcopy(dict(checkpoint.config))
         model_type = settings["model_type"]
         if model_type not in transformers.CONFIG_MAPPING:
-            raise ValueError(
-                f"{self.name} has no model_type {model_type!r}; give a function or a probe to check"
-            )
+            raise ValueError(f"{self.name} has no model_type {model_type!r}; {_INSTEAD}")
         try:
             config = transformers.CONFIG_MAPPING[model_type](**settings)
         except Exception as error:  # Its validation errors share no base class.

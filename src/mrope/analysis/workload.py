@@ -45,7 +45,8 @@ class Workload:
             [x.detach().requires_grad_(self.backward) for x in self.project()] for _ in range(self.copies)
         ]
         self.upstream = [[self.random(*x.shape) for x in pair] for pair in self.inputs if self.backward]
-        gains = [(not self.gated) + self.random(self.spec.head_dim) / 16 for _ in "qk" if self.normed]
+        neutral = 0 if self.gated else 1
+        gains = [neutral + self.random(self.spec.head_dim) / 16 for _ in "qk" if self.normed]
         self.weights = [torch.nn.Parameter(gain, self.backward) for gain in gains]
 
     @property
