@@ -77,7 +77,7 @@ FAULTS = [
         "qwen3-vl",
         port("t" * 24 + "h" * 20 + "w" * 20),
         "allocation",
-        "chunked where.* interleaved, so 43 of 64",
+        "chunked where.* interleaved; 43 of 64",
     ),
     ("qwen2.5-vl", port(base=1e6), "allocation", "interleaved where the model is chunked"),
     ("qwen2.5-vl", port(CHUNKED[16:] + CHUNKED[:16], 1e6), "allocation", "sections are right"),
@@ -153,7 +153,14 @@ def own_rotation(spec):
 
 @pytest.mark.parametrize(
     "model",
-    [*PRESETS, Spec.by_head(32, "tthhww-"), Spec.shared(48), qwen3_vl(mrope.Dynamic(2, 4096)), Spec.plain(2)],
+    [
+        *PRESETS,
+        Spec.by_head(32, "tthhww-"),
+        Spec.by_head(32, "tt"),
+        Spec.shared(48),
+        qwen3_vl(mrope.Dynamic(2, 4096)),
+        Spec.plain(2),
+    ],
     ids=str,
 )
 def test_our_own_kernels_pass(model):
@@ -232,6 +239,7 @@ def test_a_fault_in_the_position_rule_is_named(mistake, expected, words):
         ({"positions": place, "vision": True}, "not for the vision tower"),
         ({"model": Spec.by_head(128, "thw"), "fn": correct, "heads": 2}, "heads must be 3"),
         ({"model": "llama-2", "vision": True}, "no vision tower"),
+        ({"model": Spec.pattern(2, "-"), "fn": correct}, "no rotation to check"),
         ({"model": "flux"}, "no class in transformers"),
         ({"model": {"model_type": "llama", "mrope_scheme": mrope.load("flux").to_dict()}}, "own scheme"),
     ],

@@ -73,20 +73,19 @@ def _axis_faults(found: Spec, wanted: Spec) -> Iterator[Fault]:
         yield Fault("axis_dropped", f"{which} dropped: {joined(dropped)} can change and no pair turns")
         moves = [move for move in moves if move[0] not in dropped]
     wrong = sum(before != after for before, after in moves)
-    count = f"{wrong} of {len(places)} pairs read another axis"
+    count = f"; {wrong} of {len(places)} pairs read another axis" if wrong else ""
     their_name, our_name = allocation_name(found), allocation_name(wanted)
     if wrong and len(set(moves)) == len(dict(moves)) == len(set(dict(moves).values())):
         swaps = (f"{after} in place of {before}" for before, after in dict(moves).items() if before != after)
         yield Fault("axes_swapped", f"axes are swapped: pairs read {joined(swaps)}")
     elif their_name != our_name and (wrong or not (comparable or dropped)):
-        message = f"wrong allocation: {their_name} where the model is {our_name}"
-        yield Fault("allocation", f"{message}, so {count}" if wrong else message)
+        yield Fault("allocation", f"wrong allocation: {their_name} where the model is {our_name}{count}")
     elif wrong or (found.head_axes and found.head_axes != wanted.head_axes and not dropped):
         their_shares, our_shares = (spec.head_axes or _sections(spec) for spec in (found, wanted))
         if their_shares == our_shares:
-            yield Fault("allocation", f"wrong allocation: the sections are right, and yet {count}")
+            yield Fault("allocation", f"wrong allocation: the sections are right, but not their order{count}")
         else:
-            yield Fault("sections", f"wrong sections: {their_shares}, not {our_shares}, so {count}")
+            yield Fault("sections", f"wrong sections: {their_shares}, not {our_shares}{count}")
 
 
 def _sections(spec: Spec) -> tuple[int, ...]:

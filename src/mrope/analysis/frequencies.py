@@ -124,7 +124,7 @@ def _as_powers(spec: Spec) -> _Powers:
 def _fit_step(found: Array, slack: Array, exponents: Array) -> float | None:
     """The number whose powers come closest to `found`, if it is below 1."""
     known = (found > 0) & (exponents > 0)
-    weights = (found / slack)[known] ** 2 * exponents[known]
+    weights = (found[known] / slack[known]) ** 2 * exponents[known]
     slope = weights @ np.log(found[known])
     return float(np.exp(slope / (weights @ exponents[known]))) if slope < 0 else None
 

@@ -43,7 +43,7 @@ def channels(pairing: Pairing, pairs: int) -> list[tuple[int, int]]:
 
 def allocation_name(spec: Spec) -> str:
     """The usual name for how `spec` shares its pairs among the axes. A spec itself keeps only its tables."""
-    if spec.head_axes:
+    if len(set(spec.head_axes)) > 1:
         return "by head"
     turning = letters(spec)[0].replace(UNROTATED, "")
     if len(set(turning)) < 2:

@@ -114,6 +114,8 @@ def verify_outputs(model: object, probe: FilePath, outputs: FilePath, *, vision:
 
 
 def _probe_for(spec: Spec, heads: int | None, max_position: int | None) -> Probe:
+    if not any(spec.frequencies):
+        raise ValueError("no pair of this model turns, so there is no rotation to check")
     if heads is None:
         heads = len(spec.head_axes) or 2
     if spec.head_axes and heads != len(spec.head_axes):
