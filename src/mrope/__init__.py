@@ -4,10 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from mrope.analysis.bench import bench as bench
+    from mrope.analysis.explain import explain as explain
+    from mrope.analysis.identify import NotARotation as NotARotation
+    from mrope.analysis.identify import identify as identify
+    from mrope.analysis.spectrum import compare as compare
+    from mrope.analysis.spectrum import spectrum as spectrum
+    from mrope.analysis.trace import trace as trace
+    from mrope.analysis.verify import verify as verify
+    from mrope.analysis.verify import verify_outputs as verify_outputs
+    from mrope.analysis.verify import write_probe as write_probe
     from mrope.integrations.collator import PackingCollator as PackingCollator
     from mrope.integrations.patching import patch as patch
     from mrope.integrations.patching import unpatch as unpatch
     from mrope.integrations.streaming import StreamingCache as StreamingCache
+    from mrope.positions.layout import Layout as Layout
     from mrope.positions.result import Positions as Positions
     from mrope.positions.rule import Rule as Rule
     from mrope.positions.segments import Image as Image
@@ -19,12 +30,18 @@ if TYPE_CHECKING:
     from mrope.rotary import Table as Table
     from mrope.schemes import Scheme as Scheme
     from mrope.schemes import load as load
+    from mrope.spec import Dynamic as Dynamic
+    from mrope.spec import Linear as Linear
+    from mrope.spec import Llama3 as Llama3
+    from mrope.spec import LongRoPE as LongRoPE
+    from mrope.spec import Proportional as Proportional
     from mrope.spec import Spec as Spec
     from mrope.spec import YaRN as YaRN
 
 # Rooms load on first use, so that reading a config does not import torch.
 _ROOMS = {
-    "spec": ("Spec", "YaRN"),
+    "spec": ("Dynamic", "Linear", "Llama3", "LongRoPE", "Proportional", "Spec", "YaRN"),
+    "positions.layout": ("Layout",),
     "positions.result": ("Positions",),
     "positions.rule": ("Rule",),
     "positions.segments": ("Image", "Text", "Video", "place"),
@@ -33,6 +50,12 @@ _ROOMS = {
     "integrations.collator": ("PackingCollator",),
     "integrations.patching": ("patch", "unpatch"),
     "integrations.streaming": ("StreamingCache",),
+    "analysis.bench": ("bench",),
+    "analysis.explain": ("explain",),
+    "analysis.identify": ("NotARotation", "identify"),
+    "analysis.spectrum": ("compare", "spectrum"),
+    "analysis.trace": ("trace",),
+    "analysis.verify": ("verify", "verify_outputs", "write_probe"),
 }
 _ROOM_OF = {name: room for room, names in _ROOMS.items() for name in names}
 __all__ = sorted(_ROOM_OF)
