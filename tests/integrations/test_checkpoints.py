@@ -16,7 +16,8 @@ NOTICE = r"mrope\.integrations\.from_pretrained"
 
 
 def logits(model):
-    model = getattr(model, "thinker", model).to(DEVICE).eval()
+    # Of a copy: loaded weights lie unaligned in their file, which can move the last bit of a product.
+    model = copy.deepcopy(getattr(model, "thinker", model)).to(DEVICE).eval()
     parts = (9,) if model.config.model_type in tiny.TEXT_FAMILIES else (2, IMAGE, 3)
     return model(**tiny.sample(model, *parts)).logits
 

@@ -154,6 +154,17 @@ def test_offsets_follow_rows_that_the_caller_moves(kind, move, rows, duplicate):
         assert_same(logits, torch.cat([full_prefill(model, prompts[row], then) for row in order]))
 
 
+def test_a_row_that_sits_out_a_step_does_not_advance():
+    model = patched()
+    prompt, step = tiny.sample(model, 2, IMAGE, 1), tiny.sample(model, 1)
+    first = tiny.batch([prompt, prompt])
+    cache, mask = cache_of(model(**first)), first["attention_mask"]
+    for active in ([[0], [1]], [[1], [1]]):
+        mask = torch.cat([mask, mask.new_tensor(active)], dim=1)
+        logits = model(step["input_ids"].repeat(2, 1), mask, past_key_values=cache).logits
+    assert_same(logits, torch.cat([full_prefill(model, prompt, *[step] * steps) for steps in (1, 2)]))
+
+
 def test_a_reset_cache_starts_from_zero():
     model = patched()
     cache = CACHES["static"](model)

@@ -79,7 +79,8 @@ class Multimodal(Override):
         is_placed, end = inputs.get("position_ids") is not None, None
         if is_placed:
             inputs["position_ids"], end = resuming.detach(inputs["position_ids"])
-        if is_placed and cache is not None and _goes_unrecorded(cache, new, inputs):
+        counts_on = inputs.pop("counts_on", False)
+        if is_placed and (counts_on or (cache is not None and _goes_unrecorded(cache, new, inputs))):
             return stock_forward(**inputs)
 
         cached = 0 if cache is None else _length(cache)
@@ -148,6 +149,11 @@ class Generation(Override):
         position_ids = counts.to(ids.dtype).repeat(4, 1, 1)
         position_ids[1:, :, -new:] = ids
         return resuming.attach(position_ids, end)
+
+    def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
+        model_kwargs = super()._update_model_kwargs_for_generation(*args, **kwargs)  # type: ignore[misc]
+        model_kwargs["counts_on"] = True  # The steps after the prompt are text, which needs no ledger entry.
+        return model_kwargs
 
 
 def _place(

@@ -81,10 +81,14 @@ def extend(
         earlier = read(cache, length, rows).to(reach.device)
     else:
         earlier = reach.new_zeros(rows, length + 1)
-    ledger = torch.cat([earlier, reach], dim=1)
     if mask is not None:  # Padding repeats the column of the last real token.
-        columns = torch.arange(1, reach.shape[1] + 1, device=reach.device) * (mask.to(reach.device) != 0)
-        ledger[:, length + 1 :] = ledger[:, length:].gather(1, columns.cummax(1).values)
+        is_real = mask.to(reach.device).bool()
+        if reach.shape[1] == 1:  # A decoding step must cost little.
+            reach = torch.where(is_real, reach, earlier[:, -1:])
+        else:
+            columns = torch.arange(1, reach.shape[1] + 1, device=reach.device) * is_real
+            reach = torch.cat([earlier[:, -1:], reach], dim=1).gather(1, columns.cummax(1).values)
+    ledger = torch.cat([earlier, reach], dim=1)
     if end is not None:
         ledger[:, -1] = end
     store(cache, ledger)
