@@ -17,7 +17,7 @@ KINDS = ("text", "image", "video")  # In the order of mm_token_type_ids.
 class Item:
     """One part of a prompt, `frames` x `height` x `width` tokens large. Text is one row.
 
-    A frame of tokens lasts `seconds`. `gaps` counts the text tokens between frames, in families that have some.
+    A frame of tokens lasts `seconds`. `gaps` counts the text tokens between frames, if there are any.
     """
 
     kind: Literal["text", "image", "video"]
@@ -50,10 +50,10 @@ def build_batch(rule: Rule | None, items: Sequence[Item]) -> dict[str, torch.Ten
     check_size(sum(item.tokens for item in items))
     runs = []
     for item in items:
-        kind, frame = KINDS.index(item.kind), item.height * item.width
+        code, frame = KINDS.index(item.kind), item.height * item.width
         for gap in item.gaps:
-            runs += [(kind, frame), (0, gap)]
-        runs.append((kind, frame * (item.frames - len(item.gaps))))
+            runs += [(code, frame), (0, gap)]
+        runs.append((code, frame * (item.frames - len(item.gaps))))
     kinds, lengths = torch.tensor(runs).T
     types = kinds.repeat_interleave(lengths)[None]
     batch = {"input_ids": types, "attention_mask": torch.ones_like(types), "mm_token_type_ids": types}

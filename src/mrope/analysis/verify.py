@@ -6,7 +6,8 @@ import safetensors.torch
 import torch
 
 from mrope.analysis.checkpoints import find_checkpoint
-from mrope.analysis.diagnosis import Fault, diagnose
+from mrope.analysis.diagnosis import diagnose
+from mrope.analysis.fault import Fault
 from mrope.analysis.files import FilePath, check_source, check_target, write_whole
 from mrope.analysis.identify import NotARotation, measure
 from mrope.analysis.layout import allocation_name, scheme_of, spec_of
@@ -18,14 +19,14 @@ from mrope.spec import Spec
 
 _MAX_FILE_BYTES = 16 * MAX_VALUES  # The largest probe in float64, twice over.
 _ABOUT = (
-    "x is [batch, seq, heads, dim] and ids is [3 (t, h, w), batch, seq]. Rotate x as queries, in one call and "
-    "with no norm, and save the result as y."
+    "x is [batch, seq, heads, dim] and ids is [3 (t, h, w), batch, seq]. Rotate x as queries, in one call "
+    "and with no norm, and save the result as y."
 )
 
 
 @dataclass
 class Report:
-    """What was `checked`, and the `faults` found. `found` is the rotation that `identify` saw, if it saw one."""
+    """What was `checked`, and the `faults` found. `found` is what `identify` saw, if it is a rotation."""
 
     subject: str
     wanted: Spec
@@ -113,6 +114,8 @@ def verify_outputs(model: object, probe: FilePath, outputs: FilePath, *, vision:
 
 
 def _probe_for(spec: Spec, heads: int | None, max_position: int | None) -> Probe:
+    if not any(spec.frequencies):
+        raise ValueError("no pair of this model turns, so there is no rotation to check")
     if heads is None:
         heads = len(spec.head_axes) or 2
     if spec.head_axes and heads != len(spec.head_axes):
