@@ -37,7 +37,7 @@ def test_periods():
 def test_similarity():
     for axis, panel in enumerate(plots.similarity("qwen3-vl", distance=40).axes):
         own = [channel for channel in range(128) if INTERLEAVED[channel % 64] == "thw"[axis]]
-        offsets = [[step * (axis == each) for each in range(3)] for step in range(41)]
+        offsets = [[step * (axis == each) for each in range(3)] for step in range(1, 41)]
         np.testing.assert_allclose(panel.lines[1].get_ydata(), overlap(offsets, own), atol=1e-6)
 
 
@@ -53,19 +53,29 @@ def test_ids():
     assert rows == [[0, 1, 1, 1, 1, 1, 1], [0, 1, 1, 1, 2, 2, 2], [0, 1, 2, 3, 1, 2, 3]]
 
 
+def test_the_parts_of_a_trace_are_marked():
+    top = plots.ids(mrope.trace("qwen2-vl", [1, "grid:2x3", 3, "grid:2x3x4"])).axes[0]
+    assert [(span.get_x() + 0.5, span.get_width()) for span in top.patches] == [(1, 6), (10, 24)]
+    assert [name.get_text().strip() for name in top.texts] == ["image", "text", "video"]
+
+
 @pytest.mark.parametrize("draw", [plots.periods, plots.similarity, plots.frame])
 def test_unusual_layouts_side_by_side(tmp_path, draw):
     models = {"heads": Spec.by_head(4, "th-"), "still": Spec.pattern(2, "-"), "tower": Spec.axial(8)}
     figure = draw(models)
     plots.save(figure, tmp_path / "figure.PNG")
-    assert [panel.get_title() for panel in figure.axes[:3]] == list(models)
+    assert [each.get_title() for each in figure.axes[:3]] == [
+        "heads: by head",
+        "still: plain",
+        "tower: axial",
+    ]
     assert Image.open(tmp_path / "figure.PNG").format == "PNG"
 
 
 def test_a_title_stays_text(tmp_path):
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         plots.save(plots.frame({"$\\oops{$ <b>\x1b[31m": "llama-2"}), tmp_path / "figure.svg")
-    assert "$\\oops{$ <b>\\x1b[31m" in ElementTree.parse(tmp_path / "figure.svg").getroot().itertext()
+    assert "$\\oops{$ <b>\\x1b[31m: plain" in ElementTree.parse(tmp_path / "figure.svg").getroot().itertext()
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):

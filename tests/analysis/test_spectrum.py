@@ -32,6 +32,7 @@ def test_interleaved_gives_every_axis_the_whole_range():
     assert (shown.allocation, shown.letters) == ("interleaved", [INTERLEAVED])
     assert [band.shortest for band in shown.bands] == [period(5e6, pair) for pair in (0, 1, 2)]
     assert [band.longest for band in shown.bands] == [period(5e6, pair) for pair in (63, 58, 59)]
+    assert shown.bands[0].gap == (period(5e6, 0), period(5e6, 3))
     assert not any("video" in note or "degrees" in note for note in shown.notes)
 
 
@@ -52,6 +53,22 @@ def test_other_layouts(spec, allocation, letters, pairs):
     assert [band.pairs for band in shown.bands] == pairs
 
 
+@pytest.mark.parametrize(
+    ("spec", "base"),
+    [
+        (Spec.plain(128, base=5e6, rotary_dim=32), 5e6),
+        (Spec.axial(72, base=100), 100),
+        (Spec.shared(48), 1e4),
+        (Spec.plain(128, scaling=mrope.Linear(2)), None),
+        (Spec.plain(128, scaling=mrope.YaRN(2, 512)), None),
+        (Spec.pattern(8, "thw-"), None),
+        (Spec.plain(2), None),
+    ],
+)
+def test_the_base_is_given_only_where_the_frequencies_are_its_powers(spec, base):
+    assert mrope.spectrum(spec).base == base
+
+
 def test_a_scaling_that_depends_on_length():
     spec = Spec.plain(4, base=100, scaling=mrope.LongRoPE([1, 1], [1, 8], 512))
     assert mrope.spectrum(spec).bands[0].longest == pytest.approx(math.tau * 10)
@@ -62,7 +79,11 @@ def test_a_scaling_that_depends_on_length():
 def test_compare_is_against_the_first():
     same, other, again = mrope.compare(["qwen2.5-vl", "qwen3-vl", "qwen2.5-vl"]).differences
     assert same == again == []
-    assert "text: 43 of 64 pairs read another axis" in other
+    assert other[:3] == [
+        "text: the allocation is interleaved, not chunked",
+        "text: the base is 5,000,000, not 1,000,000",
+        "text: 43 of 64 pairs read another axis",
+    ]
     assert any("'timestamps', not 'seconds'" in line for line in other)
     assert mrope.compare(["qwen2-vl", "qwen2.5-vl"], vision=True).differences == [[], []]
 
@@ -103,7 +124,7 @@ def test_explain_follows_the_head():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"vector": [1, 2, 3]}, "must be even"),
+        ({"vector": [1, 2, 3]}, "even count of numbers"),
         ({"vector": [1, math.nan]}, "finite"),
         ({"model": "qwen3-vl", "vector": [1, 2]}, "vector must hold 128 numbers; got 2"),
         ({"position": [1, 2]}, "one number, or three"),

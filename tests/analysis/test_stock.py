@@ -82,6 +82,15 @@ def test_a_model_that_was_cast_to_bf16():
     assert causes(config, rotate, dtype=torch.bfloat16) == {"rounded_frequencies"}
 
 
-def test_a_config_that_transformers_refuses():
-    with pytest.raises(ValueError, match="refuses this config"):
-        mrope.verify({"model_type": "llama", "vocab_size": "many"})
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"vocab_size": "many"}, "refuses this config"),
+        ({"num_hidden_layers": 10**12}, "'num_hidden_layers' may be at most 65,536"),
+        ({"num_labels": 10**12}, "'num_labels' may be at most 65,536"),
+        ({"notes": json.loads("[" * 600 + "]" * 600)}, "nested too deeply"),
+    ],
+)
+def test_a_config_that_transformers_cannot_take(settings, message):
+    with pytest.raises(ValueError, match=message):
+        mrope.verify({"model_type": "qwen3_vl", "text_config": settings})

@@ -12,6 +12,7 @@ from transformers.video_utils import load_video
 
 import mrope
 from mrope.schemes.families import FAMILIES
+from mrope.schemes.presets import PRESETS
 from tests.analysis.test_stock import NEEDED
 
 MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -64,12 +65,12 @@ def write_video(path, frames=63, rate=5):
     return path
 
 
-def tokenizer():
+def tokenizer(**named):
     """It splits text as Qwen's does: a token for each digit, word and run of punctuation."""
     splitter = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     splitter.pre_tokenizer = pre_tokenizers.Split(Regex(r" ?\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"), "isolated")
     splitter.add_special_tokens(MARKERS)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=splitter)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, extra_special_tokens=named)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +107,34 @@ def test_files_land_where_the_checkpoints_processor_puts_them(tmp_path, family, 
     shown = mrope.trace(tmp_path, [1, photo, before, str(clip), after], fps=1.3)
     assert shown.positions.ids.tolist() == expected.ids.tolist()
     assert len(set(shown.segments[3].grid)) == 3
+
+
+@pytest.mark.parametrize(
+    ("preset", "whole", "patch"),
+    [("qwen2.5-omni", "Qwen2_5OmniProcessor", 14), ("qwen3-omni", "Qwen3OmniMoeProcessor", 16)],
+)
+def test_an_omni_processor_sets_the_size_of_video_itself(tmp_path, preset, whole, patch):
+    kinds = ("image", "video", "audio", "vision_bos", "vision_eos", "audio_bos", "audio_eos")
+    processor = getattr(transformers, whole)(
+        image_processor=transformers.Qwen2VLImageProcessor(patch_size=patch),
+        video_processor=transformers.Qwen2VLVideoProcessor(patch_size=patch),
+        feature_extractor=transformers.WhisperFeatureExtractor(),
+        tokenizer=tokenizer(**{f"{kind}_token": f"<{kind}>" for kind in kinds}),
+    )
+    frames, metadata = load_video(str(clip := write_video(tmp_path / "clip.mp4", 21)), backend="pyav")
+    sampling = {"video_metadata": [metadata], "fps": 1.3, "do_sample_frames": True}
+    batch = processor(text=["<video>"], videos=[frames], **sampling, return_tensors="pt")
+    batch["mm_token_type_ids"] = batch["attention_mask"] * 2
+    expected = mrope.load(preset).positions(batch)
+    assert mrope.trace(preset, [clip], fps=1.3).positions.ids.tolist() == expected.ids.tolist()
+
+
+@pytest.mark.parametrize("preset", [name for name in PRESETS if mrope.load(name).rule])
+def test_every_preset_that_takes_images_knows_its_processor(preset):
+    gap = 4 if preset.startswith("glm") else None
+    image, video = mrope.trace(preset, ["image:896x448", "video:896x448:4s"], frame_gap=gap).segments
+    assert image.grid in [(1, 16, 32), (1, 14, 28)]
+    assert video.grid == (4, *image.grid[1:])
 
 
 def test_presets_resize_as_published():

@@ -240,6 +240,7 @@ def test_a_fault_in_the_position_rule_is_named(mistake, expected, words):
         ({"model": Spec.by_head(128, "thw"), "fn": correct, "heads": 2}, "heads must be 3"),
         ({"model": "llama-2", "vision": True}, "no vision tower"),
         ({"model": Spec.pattern(2, "-"), "fn": correct}, "no rotation to check"),
+        ({"fn": correct, "device": "abacus"}, "device must be one that torch can use"),
         ({"model": "flux"}, "no class in transformers"),
         ({"model": {"model_type": "llama", "mrope_scheme": mrope.load("flux").to_dict()}}, "own scheme"),
     ],

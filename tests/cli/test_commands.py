@@ -7,7 +7,6 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -19,15 +18,6 @@ from tests.analysis.ports import CHUNKED, INTERLEAVED, chunked
 
 COMMANDS = ["inspect", "compare", "positions", "explain", "verify", "bench"]
 CONFIG = json.dumps({"model_type": "qwen3_vl", "text_config": {"rope_theta": 5e6}}, indent=1)
-
-
-@pytest.fixture(autouse=True)
-def _own_folder_and_settings(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    with mock.patch.dict(os.environ, COLUMNS="200"):
-        os.environ.pop("FORCE_COLOR", None)
-        yield
 
 
 @pytest.fixture
@@ -211,6 +201,7 @@ def test_a_broken_config_names_its_cause(run, content, cause):
         ("compare qwen3-vl", "2 to 8 models"),
         ("positions qwen3-vl photo.jpg", "no such file"),
         ("explain --vector 1;2", "joined by commas"),
+        ("explain --vector 1,2,3", "vector must hold an even count"),
         ("verify qwen3-vl --function rotate", "module:function"),
         ("verify qwen3-vl --function absent:rotate", "No module named 'absent'"),
         ("verify qwen3-vl --function math:sqrt", "the function failed"),

@@ -59,6 +59,8 @@ def explain(
     where *= 3 // len(where)
     if model is None:
         vector = _numbers("vector", _EXAMPLE if vector is None else vector, 2, MAX_HEAD_DIM)
+        if len(vector) % 2:
+            raise ValueError(f"vector must hold an even count of numbers, to form pairs; got {len(vector)}")
         model = Spec.plain(len(vector), pairing="adjacent")
     spec = spec_of(model, vision).at_length(max(where) + 1)
     before = _numbers(

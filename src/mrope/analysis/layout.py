@@ -1,5 +1,6 @@
 """The spec that a user means, and its pairs as letters and channels."""
 
+import math
 from itertools import groupby, pairwise
 
 from mrope.schemes import Scheme, load
@@ -9,6 +10,7 @@ from mrope.spec.numbers import whole
 # Okabe and Ito's palette, whose colours stay apart under each common kind of colour blindness.
 COLOURS = {"t": "#D55E00", "h": "#0072B2", "w": "#009E73", UNROTATED: "#999999"}
 LONG_NAMES = {"t": "time", "h": "height", "w": "width"}
+_SLOWEST = 1e-100  # Radians a step. The base of a slower pair might not fit a float.
 
 
 def scheme_of(model: object) -> Scheme:
@@ -39,6 +41,17 @@ def letters(spec: Spec) -> list[str]:
 
 def channels(pairing: Pairing, pairs: int) -> list[tuple[int, int]]:
     return [(pair, pair + pairs) if pairing == "half" else (2 * pair, 2 * pair + 1) for pair in range(pairs)]
+
+
+def base_of(spec: Spec) -> float | None:
+    """The base whose powers the frequencies are. There is none once they are scaled or some pairs rest."""
+    rates = sorted(set(spec.frequencies), reverse=True)
+    if len(rates) < 2 or not _SLOWEST < rates[-1] < 1:
+        return None
+    pairs = len(rates)
+    if not all(math.isclose(rate, rates[-1] ** (pair / (pairs - 1))) for pair, rate in enumerate(rates)):
+        return None
+    return float(f"{rates[1] ** -pairs:.10g}")
 
 
 def allocation_name(spec: Spec) -> str:

@@ -1,6 +1,5 @@
 """The size of an image or video file, and the patch grid that a model's processor makes of that size."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,13 +13,14 @@ from mrope.analysis.checkpoints import Checkpoint
 from mrope.analysis.words import cause_of
 from mrope.integrations.support import require_transformers
 
-_QWEN2 = {"patch_size": 14, "size": {"shortest_edge": 3136, "longest_edge": 12_845_056}}
-_QWEN3_IMAGE = {"patch_size": 16, "size": {"shortest_edge": 65_536, "longest_edge": 16_777_216}}
-_QWEN3_VIDEO = {"patch_size": 16, "size": {"shortest_edge": 4096, "longest_edge": 25_165_824}}
-_QWEN2_VL = {"image": ("Qwen2VLImageProcessor", _QWEN2), "video": ("Qwen2VLVideoProcessor", _QWEN2)}
+# A processor's class, its patch size, and the fewest and most pixels that it keeps.
+_QWEN2_VL = {
+    "image": ("Qwen2VLImageProcessor", 14, 3136, 12_845_056),
+    "video": ("Qwen2VLVideoProcessor", 14, 3136, 12_845_056),
+}
 _QWEN3_VL = {
-    "image": ("Qwen2VLImageProcessor", _QWEN3_IMAGE),
-    "video": ("Qwen3VLVideoProcessor", _QWEN3_VIDEO),
+    "image": ("Qwen2VLImageProcessor", 16, 65_536, 16_777_216),
+    "video": ("Qwen3VLVideoProcessor", 16, 4096, 25_165_824),
 }
 # The presets' processors as published. The classes' own defaults are far from these.
 _PUBLISHED = {
@@ -29,7 +29,17 @@ _PUBLISHED = {
     "qwen2_5_omni": _QWEN2_VL,
     "qwen3_vl": _QWEN3_VL,
     "qwen3_5": _QWEN3_VL,
+    "qwen3_omni_moe": {
+        "image": ("Qwen2VLImageProcessor", 16, 3136, 12_845_056),
+        "video": ("Qwen2VLVideoProcessor", 16, 3136, 12_845_056),
+    },
+    "glm4v": {
+        "image": ("Glm4vImageProcessor", 14, 12_544, 9_633_792),
+        "video": ("Glm4vVideoProcessor", 14, 12_544, 47_040_000),
+    },
 }
+# An Omni processor overrides its video processor's size, to keep a frame within 128 to 768 such squares.
+_OMNI_SQUARES = {"qwen2_5_omni": 28 * 28, "qwen3_omni_moe": 32 * 32}
 _USE_GRID = "give a checkpoint that has its processor's files, or sizes in tokens such as grid:9x16"
 
 
@@ -69,8 +79,9 @@ def read_footage(path: Path) -> Footage:
         with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
             for stream in container.streams.video[:1]:
                 frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
-                if frames and stream.width and (rate := stream.average_rate or stream.guessed_rate):
-                    return Footage(stream.width, stream.height, frames, float(rate))
+                codec, rate = stream.codec_context, stream.average_rate or stream.guessed_rate
+                if frames and rate and codec is not None and codec.width:
+                    return Footage(codec.width, codec.height, frames, float(rate))
     except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
         raise ValueError(f"the file is no image or video that can be read ({cause_of(error)})") from error
     raise ValueError("the file has no video frames")
@@ -95,7 +106,9 @@ class Processor:
 
         metadata = VideoMetadata(video.frames, video.fps, video.width, video.height, video.frames / video.fps)
         # ERNIE's processor paints timestamps on the frames, which changes no size and needs pixels.
-        unpainted = {"draw_on_frames": False} if hasattr(processor, "draw_on_frames") else {}
+        options: dict[str, Any] = {"draw_on_frames": False} if hasattr(processor, "draw_on_frames") else {}
+        if omni_square := _OMNI_SQUARES.get(self._checkpoint.family):
+            options["size"] = _pixel_range(128 * omni_square, 768 * omni_square)
         with _refusals():
             made = processor(
                 _blank(video.frames, 3, video.height, video.width),
@@ -104,13 +117,13 @@ class Processor:
                 do_sample_frames=True,
                 return_metadata=True,
                 input_data_format="channels_first",
-                **unpainted,
+                **options,
             )
         metadata, depth = made["video_metadata"][0], processor.temporal_patch_size
         times = [int(index) / video.fps for index in metadata.frames_indices]
         stamps = [(times[at] + times[at : at + depth][-1]) / 2 for at in range(0, len(times), depth)]
         # The Omni processors go by the rate that was asked for, and the others by the one that came out.
-        rate = fps if "omni" in self._checkpoint.family else metadata.sampled_fps
+        rate = fps if omni_square else metadata.sampled_fps
         return Sampled(made["video_grid_thw"][0].tolist(), depth / rate, stamps)
 
     @cached_property
@@ -124,8 +137,8 @@ class Processor:
     def _load(self, kind: str, auto: str) -> Any:
         checkpoint, transformers = self._checkpoint, require_transformers()
         if checkpoint.preset and checkpoint.family in _PUBLISHED:
-            name, settings = _PUBLISHED[checkpoint.family][kind]
-            return getattr(transformers, name)(**copy.deepcopy(settings))
+            name, patch_size, fewest, most = _PUBLISHED[checkpoint.family][kind]
+            return getattr(transformers, name)(patch_size=patch_size, size=_pixel_range(fewest, most))
         if checkpoint.home is None:
             raise ValueError(f"this model's {kind} processor is not known; {_USE_GRID}")
         try:
@@ -134,6 +147,11 @@ class Processor:
             raise ValueError(
                 f"no {kind} processor could be loaded; {_USE_GRID} ({cause_of(error)})"
             ) from error
+
+
+def _pixel_range(fewest: int, most: int) -> dict[str, int]:
+    """transformers calls these areas edges."""
+    return {"shortest_edge": fewest, "longest_edge": most}
 
 
 def _blank(*shape: int) -> torch.Tensor:

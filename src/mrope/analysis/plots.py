@@ -24,11 +24,12 @@ except ImportError as error:
     raise ImportError("plots need Matplotlib; install it with: pip install 'mrope[plot]'") from error
 
 if TYPE_CHECKING:
+    from mrope.analysis.trace import Segment, Trace
     from mrope.positions.result import Positions
 
 MAX_DISTANCE, MAX_SIDE, MAX_TOKENS = 100_000, 512, 2**22
 _MARKERS = {"t": "o", "h": "s", "w": "^"}  # So that the axes stay apart in grey, too.
-_LONGEST_TITLE = 40
+_LONGEST_TITLE = 44
 
 # One model, or several under their titles. A model is a Spec, or anything that `load` takes.
 Models = object
@@ -66,9 +67,9 @@ def periods(models: Models) -> Figure:
     return figure
 
 
-def similarity(models: Models, distance: int = 1000) -> Figure:
+def similarity(models: Models, distance: int = 10_000) -> Figure:
     """For each axis, how much a vector resembles itself moved along it, over that axis's own pairs."""
-    steps = np.arange(whole("distance", distance, 2, MAX_DISTANCE) + 1)
+    steps = np.arange(1, whole("distance", distance, 2, MAX_DISTANCE) + 1)
     spectra = _spectra(models)
     names = [name for name in AXIS_NAMES if any(name in "".join(each.letters) for each in spectra.values())]
     figure, panels = _grid(spectra, max(len(names), 1), 1.3 + 1.25 * len(names), sharex=True, sharey=True)
@@ -87,7 +88,10 @@ def similarity(models: Models, distance: int = 1000) -> Figure:
                 panel.annotate(
                     "longest period", (band.longest, 1), (4, -6), textcoords="offset points", size=9
                 )
-        column[-1].set(xlabel="distance along the axis (steps)", xlim=(0, distance), ylim=(-1, 1.1))
+        column[-1].set(
+            xlabel="distance along the axis (steps)", xscale="log", xlim=(1, distance), ylim=(-1, 1.1)
+        )
+        column[-1].xaxis.set_major_formatter("{x:,.0f}")
     figure.supylabel("similarity (mean cosine of the axis's pairs)", fontsize=10)
     return figure
 
@@ -121,11 +125,13 @@ def frame(models: Models, height: int = 33, width: int = 33) -> Figure:
     return figure
 
 
-def ids(positions: "Positions", title: str = "") -> Figure:
-    """The t, h and w ids along the first row of `positions`, beside the token's index."""
-    rows = getattr(positions, "ids", None)
+def ids(prompt: "Positions | Trace", title: str = "") -> Figure:
+    """The t, h and w ids along the first row of `prompt`. A `Trace` also has its images and video shaded."""
+    rows = getattr(getattr(prompt, "positions", prompt), "ids", None)
     if rows is None or not rows.numel() or rows.shape[2] > MAX_TOKENS:
-        raise ValueError(f"positions must be Positions of 1 to {MAX_TOKENS:,} tokens; got {positions!r:.80}")
+        raise ValueError(
+            f"prompt must be Positions or a Trace of 1 to {MAX_TOKENS:,} tokens; got {prompt!r:.80}"
+        )
     figure, panels = _grid({title: None}, len(rows), 1.2 + 1.1 * len(rows), 7.5, sharex=True, sharey=True)
     for panel, name, values in zip(panels[:, 0], AXIS_NAMES, rows[:, 0].cpu().numpy(), strict=False):
         marker = _MARKERS[name] if len(values) <= 150 else None
@@ -134,6 +140,7 @@ def ids(positions: "Positions", title: str = "") -> Figure:
         )
         panel.set_ylabel(f"{name} ({LONG_NAMES[name]})" if len(rows) > 1 else "")
         panel.grid(axis="y", color="0.9")
+    _mark_segments(panels[:, 0], getattr(prompt, "segments", []), rows.shape[2])
     panel.set_xlabel("token index")
     for axis in (panel.xaxis, panel.yaxis):
         axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
@@ -155,7 +162,8 @@ def _spectra(models: Models) -> dict[str, Spectrum]:
         models = {"": models}
     if not 0 < len(models) <= MAX_COMPARED:
         raise ValueError(f"a figure shows 1 to {MAX_COMPARED} models; got {len(models)}")
-    return {title: spectrum(model) for title, model in models.items()}
+    spectra = {title: spectrum(model) for title, model in models.items()}
+    return {f"{title}: {each.allocation}".removeprefix(": "): each for title, each in spectra.items()}
 
 
 def _grid(
@@ -169,6 +177,18 @@ def _grid(
     for panel, title in zip(panels[0], titles, strict=True):
         _set_title(panel, printable(title))
     return figure, panels
+
+
+def _mark_segments(panels: NDArray[Any], segments: "list[Segment]", tokens: int) -> None:
+    start, top = -0.5, panels[0]
+    top.set_ymargin(0.15)  # Room for the names.
+    for segment in segments:
+        end = start + segment.tokens
+        for panel in panels if segment.kind != "text" else ():
+            panel.axvspan(start, end, facecolor="0.94", edgecolor="0.8", linewidth=0.5, zorder=0)
+        if segment.tokens > tokens / 20:  # A narrower part has no room for its name.
+            top.text(start, 0.98, f" {segment.kind}", transform=top.get_xaxis_transform(), va="top", size=9)
+        start = end
 
 
 def _set_title(panel: Axes, title: str) -> None:

@@ -70,10 +70,13 @@ class Probe:
             raise ValueError(f"fn must be a function of (x, ids); got {type(fn).__name__}")
         if dtype not in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype must be torch's float32, float64, bfloat16 or float16; got {dtype!r}")
-        x, ids = self.tensors().values()
+        try:
+            x, ids = (tensor.to(device) for tensor in self.tensors().values())
+        except Exception as error:  # Each absent backend fails in a way of its own.
+            raise ValueError(f"device must be one that torch can use here ({cause_of(error)})") from error
         try:
             with torch.no_grad():
-                output = fn(x.to(device, dtype), ids.to(device))
+                output = fn(x.to(dtype), ids)
         except Exception as error:
             raise ValueError(
                 f"the function failed on x of shape {list(x.shape)} and ids of shape {list(ids.shape)}, with "

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from mrope.analysis.layout import LONG_NAMES, allocation_name, letters, scheme_of, spec_of
+from mrope.analysis.layout import LONG_NAMES, allocation_name, base_of, letters, scheme_of, spec_of
 from mrope.analysis.words import figure
 from mrope.spec import AXIS_NAMES, Spec
 
@@ -33,6 +33,7 @@ class Spectrum:
 
     spec: Spec
     allocation: str
+    base: float | None  # None if the frequencies are scaled.
     letters: list[str]
     bands: list[Band]
     notes: list[str]
@@ -65,21 +66,22 @@ def spectrum(model: object, *, vision: bool = False, length: int | None = None) 
     for axis in AXIS_NAMES:
         if own := sorted(periods[pair] for pair in periods if any(row[pair] == axis for row in rows)):
             edges = [min(periods.values()), *own, max(periods.values())]
-            gap = max(pairwise(edges), key=lambda ends: ends[1] / ends[0])
+            # Rounded, so that the first of equal gaps wins on every machine.
+            gap = max(pairwise(edges), key=lambda ends: round(ends[1] / ends[0], 6))
             bands.append(Band(axis, len(own), own[0], own[-1], gap))
     # A layout has a time scale of its own, so the rule's steps a second no longer hold.
     rate = scheme.rule.tokens_per_second if scheme.rule and not (vision or scheme.layout) else None
     notes = [*(_meaning(band, len(bands) > 1, rate) for band in bands), *_caveats(spec)]
     if scheme.layout and not vision:
         notes.append(f"Images and video follow {scheme.layout}.")
-    return Spectrum(spec, allocation_name(spec), rows, bands, notes)
+    return Spectrum(spec, allocation_name(spec), base_of(spec), rows, bands, notes)
 
 
 def compare(models: Sequence[object], *, vision: bool = False, length: int | None = None) -> Comparison:
     """The spectra of several models, and how each differs from the first, in words.
 
     >>> compare(["qwen2.5-vl", "qwen3-vl"]).differences[1][0]
-    'text: 43 of 64 pairs read another axis'
+    'text: the allocation is interleaved, not chunked'
     """
     if isinstance(models, str) or not isinstance(models, Sequence):
         raise ValueError(f"models must be a list; got {type(models).__name__}")
@@ -87,10 +89,23 @@ def compare(models: Sequence[object], *, vision: bool = False, length: int | Non
         raise ValueError(f"compare takes 2 to {MAX_COMPARED} models; got {len(models)}")
     schemes = [scheme_of(model) for model in models]
     spectra = [spectrum(scheme, vision=vision, length=length) for scheme in schemes]
-    if vision:
-        return Comparison(spectra, [spectra[0].spec.differences(each.spec) for each in spectra])
-    shown = [scheme.replace(text=each.spec) for scheme, each in zip(schemes, spectra, strict=True)]
-    return Comparison(spectra, [shown[0].differences(scheme) for scheme in shown])
+    first, differences = spectra[0], []
+    for scheme, each in zip(schemes, spectra, strict=True):
+        if vision:
+            lines = [*_headlines(first, each), *first.spec.differences(each.spec)]
+        else:
+            lines = [f"text: {line}" for line in _headlines(first, each)]
+            lines += schemes[0].replace(text=first.spec).differences(scheme.replace(text=each.spec))
+        differences.append(lines)
+    return Comparison(spectra, differences)
+
+
+def _headlines(ours: Spectrum, theirs: Spectrum) -> Iterator[str]:
+    """The settings behind the pairs' differences, which a spec does not keep."""
+    if ours.allocation != theirs.allocation:
+        yield f"the allocation is {theirs.allocation}, not {ours.allocation}"
+    if ours.base and theirs.base and ours.base != theirs.base:
+        yield f"the base is {figure(theirs.base)}, not {figure(ours.base)}"
 
 
 def _meaning(band: Band, multimodal: bool, steps_a_second: float | None) -> str:

@@ -4,6 +4,7 @@ No model is built, so this takes no memory, and nothing that a config names is f
 """
 
 import copy
+from collections.abc import Mapping
 from importlib import import_module
 from inspect import signature
 from types import ModuleType
@@ -16,6 +17,7 @@ from mrope.analysis.words import cause_of
 from mrope.integrations.support import require_transformers
 from mrope.schemes.sources import STORED_KEY
 
+MAX_NESTING, MAX_COUNT = 32, 2**16
 _START_MARKER = -1  # No token's id.
 _INSTEAD = "give a function or a probe to check"
 
@@ -28,6 +30,7 @@ class Stock:
             raise ValueError(f"transformers cannot run this checkpoint's own scheme; {_INSTEAD}")
         transformers = require_transformers()
         self.name = f"transformers {transformers.__version__}"
+        _check_size(checkpoint.config)
         settings = copy.deepcopy(dict(checkpoint.config))
         model_type = settings["model_type"]
         if model_type not in transformers.CONFIG_MAPPING:
@@ -68,6 +71,17 @@ class Stock:
         taken = signature(model.get_rope_index).parameters
         ids: Tensor = model.get_rope_index(**{key: given[key] for key in given if key in taken})[0]
         return ids
+
+
+def _check_size(value: object, key: str = "", depth: int = 0) -> None:
+    """transformers copies a config by recursion, and makes a list entry for each layer and each label."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"the config is nested too deeply for transformers: over {MAX_NESTING} levels")
+    if key.endswith(("num_labels", "layers", "depth")) and isinstance(value, int) and value > MAX_COUNT:
+        raise ValueError(f"the config's {key!r:.80} may be at most {MAX_COUNT:,}; got {value:,}")
+    if isinstance(value, Mapping | list):
+        for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            _check_size(inner, str(name), depth + 1)
 
 
 def _modeling(config: object) -> ModuleType:

@@ -94,7 +94,7 @@ def positions(
     if plot is not None:
         from mrope.analysis import plots
 
-        plots.save(plots.ids(trace.positions, model), plot, overwrite=force)
+        plots.save(plots.ids(trace, model), plot, overwrite=force)
     summary = {name: value for name, value in vars(trace).items() if name != "positions"}
     printing.show(summary if json else tables.trace(trace))
 
