@@ -11,7 +11,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import mrope
 from examples.sharded_training import compare_with_one_process
-from mrope import QKNorm, Rope
+from mrope import Dynamic, QKNorm, Rope, Spec
 from tests.rotary.oracle import SMALL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
 
 rope = Rope(SMALL)
@@ -79,6 +79,11 @@ def spreads_that_cannot_work_are_refused(mesh):
     ]:
         with pytest.raises(ValueError, match=message):
             rope(spread, whole, ids)
+    by_head = Rope(Spec.by_head(SMALL.head_dim, "thw"[: k.shape[2]]))
+    with pytest.raises(ValueError, match="q cannot be sharded by head"):
+        by_head(distribute_tensor(q, mesh, [Shard(2)]), whole, ids)
+    with pytest.raises(ValueError, match="ids must be replicated when frequencies depend on length"):
+        Rope(Spec.plain(8, scaling=Dynamic(2, 4))).table(distribute_tensor(ids, mesh, [Shard(2)]))
 
 
 def rotating_shards_equals_sharding_the_rotated_whole(mesh):

@@ -62,6 +62,8 @@ def _token_placements(name: str, x: DTensor, how: Rotation) -> list[Placement]:
                 f"{name} must be replicated, or sharded by batch, sequence or head; got {x.placements}"
             )
         dim = table_dims[placement.dim] if isinstance(placement, Shard) else None
+        if how.head_axes and placement.is_shard() and dim is None:
+            raise ValueError(f"{name} cannot be sharded by head when each head reads its own axis")
         placements.append(Replicate() if dim is None else Shard(dim))
     return placements
 
