@@ -2,15 +2,11 @@
 
 from numbers import Real
 
-from mrope.spec.numbers import whole
-
 MAX_TOKENS = 2**28  # 6 GiB of ids.
 MAX_SIDE = 2**24  # Frame indices are exact in fp32 up to here.
 MAX_TIME = 2**40
 MAX_POSITION = 2**53
 MAX_FLOAT32_POSITION = 2**24
-
-integer = whole
 
 
 def duration(name: str, value: object) -> float:
