@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from functools import partial
 
 import onnxruntime
@@ -236,6 +237,8 @@ def test_a_fault_in_the_position_rule_is_named(mistake, expected, words):
     [
         ({"positions": lambda batch: batch["input_ids"]}, r"ids of shape \[3, 1, 23\]; got \[1, 23\]"),
         ({"positions": lambda batch: batch["pixels"]}, "KeyError"),
+        ({"positions": lambda batch: sys.exit(0)}, "SystemExit"),
+        ({"fn": lambda x, ids: sys.exit(0)}, "SystemExit"),
         ({"positions": place, "vision": True}, "not for the vision tower"),
         ({"model": Spec.by_head(128, "thw"), "fn": correct, "heads": 2}, "heads must be 3"),
         ({"model": "llama-2", "vision": True}, "no vision tower"),

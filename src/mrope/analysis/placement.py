@@ -55,7 +55,7 @@ def _own_ids(scheme: Scheme, items: list[Item]) -> Tensor:
 def _their_ids(place: PlaceFunction, batch: dict[str, Tensor], wanted: Tensor) -> Tensor:
     try:
         ids = torch.as_tensor(place(batch)).cpu().double()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ValueError(
             f"the position function did not turn a batch into ids ({cause_of(error)})"
         ) from error

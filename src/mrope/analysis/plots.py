@@ -181,7 +181,8 @@ def _grid(
 
 def _mark_segments(panels: NDArray[Any], segments: "list[Segment]", tokens: int) -> None:
     start, top = -0.5, panels[0]
-    top.set_ymargin(0.15)  # Room for the names.
+    low, high = top.get_ylim()
+    top.set_ylim(low, high + (high - low) / 5)  # Room for the names.
     for segment in segments:
         end = start + segment.tokens
         for panel in panels if segment.kind != "text" else ():

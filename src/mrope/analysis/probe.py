@@ -77,7 +77,7 @@ class Probe:
         try:
             with torch.no_grad():
                 output = fn(x.to(dtype), ids)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # An exit with status 0 would look like a pass.
             raise ValueError(
                 f"the function failed on x of shape {list(x.shape)} and ids of shape {list(ids.shape)}, with "
                 f"a max position of {self.max_position:,} ({cause_of(error)})"
