@@ -52,6 +52,17 @@ def test_one_graph_serves_every_length(real_device, normed):
             check_both_passes(compiled, SMALL, *make(SMALL, real_device, tokens=(3, length)), norm)
 
 
+@pytest.mark.parametrize(
+    ("length", "dynamic", "opaque"), [(1, False, False), (12_000, False, True), (5, True, True)]
+)
+def test_small_fixed_sizes_are_left_to_the_compiler(real_device, length, dynamic, opaque):
+    graphs = []
+    compiled = torch.compile(rope, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic)
+    inputs = make(SMALL, real_device, torch.bfloat16, tokens=(2, length))
+    check_both_passes(compiled, SMALL, *inputs, make_norm(SMALL, real_device))
+    assert [torch.ops.mrope.rotate.default in [n.target for n in g.graph.nodes] for g in graphs] == [opaque]
+
+
 def test_whole_heads_and_a_stretch_compile_and_export(real_device):
     spec = Spec.by_head(16, "hw", scaling=Dynamic(2, 100))
     compiled = torch.compile(Rope(spec), fullgraph=True, dynamic=True)

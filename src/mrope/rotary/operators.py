@@ -11,6 +11,8 @@ from mrope.rotary.kernels import reference
 from mrope.rotary.kernels.contract import Rotation, Tensors, decode_angles
 
 _OPTIONS = ", ".join(f"{kind.__name__} {name}" for name, kind in Rotation.__annotations__.items())
+# Up to this many elements, calling an operator costs more than the kernel gains on fused code.
+_LARGEST_FUSED = 2**21
 _library = torch.library.Library("mrope", "DEF")
 _library.define("tabulate(Tensor ids, str angles) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _library.define(
@@ -30,7 +32,14 @@ def rotate(inputs: Tensors, how: Rotation) -> tuple[Tensor, Tensor]:
 
 def pays_off(inputs: Tensors) -> bool:
     """Whether the kernel gains more than it loses by being opaque to the compiler."""
-    return inputs[0].device.type in ("cpu", "cuda")
+    if inputs[0].device.type not in ("cpu", "cuda"):
+        return False
+    if not torch.compiler.is_dynamo_compiling():
+        return True
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow, but loaded by now
+
+    # A plain comparison would guard on a dynamic length, and recompile when it is crossed.
+    return not statically_known_true(inputs[0].numel() + inputs[1].numel() <= _LARGEST_FUSED)
 
 
 def remember(ctx: Any, inputs: Tensors, how: Rotation, outputs: Tensors) -> None:

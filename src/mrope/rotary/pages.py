@@ -15,6 +15,8 @@ from torch import Tensor
 
 # Below this, the C library's heap already reuses its pages.
 SMALLEST_BYTES = 8 << 20
+# But a smaller k beside a large q comes from a heap that such sizes keep trimming.
+_SMALLEST_COMPANION_BYTES = 1 << 20
 # From here, an idle block is marked as free, and the system takes it back when it needs the memory.
 _MARKED_BYTES = 32 << 20
 _LARGEST_KEPT_BYTES = 512 << 20
@@ -38,7 +40,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def empty_like(x: Tensor) -> Tensor:
-    if not serves(x.device, x.nbytes):
+    """For q or k, in a call where this module `serves` one of them."""
+    if x.nbytes < _SMALLEST_COMPANION_BYTES:
         return torch.empty_like(x)
     return empty(x.shape, x.dtype).as_strided_(x.shape, torch.empty_like(x, device="meta").stride())
 
