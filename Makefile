@@ -6,11 +6,12 @@ BIN := .venv/bin
 demo: .venv/has-demo
 	$(BIN)/python -m examples.demo $(ARGS)
 
+# Idle threads that spin would take the cores from the other test processes.
 test: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 bench: .venv/has-dev
 	for name in cpu table layouts positions model packing streaming; do \

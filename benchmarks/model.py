@@ -16,7 +16,7 @@ def parse_options(description: str | None, *flags: tuple[str, str]) -> argparse.
     """The options that the benchmarks of whole models share, and any `flags` of their own."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="float32")
     parser.add_argument("--layers", type=int, default=2, help="text layers, and as many tower blocks")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of tokens")
     parser.add_argument("--seconds", type=float, default=5, help="for each row")

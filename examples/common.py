@@ -130,7 +130,7 @@ def video_file(path: Path | None, seconds: int) -> Iterator[Path]:
         with av.open(clip, "w") as container:
             stream = container.add_stream("mpeg4", rate=rate, width=width, height=height)
             left = (photo.width - width) // 2
-            for top in np.linspace(0, photo.height - height, seconds * rate, dtype=int):
+            for top in np.linspace(0, photo.height - height, seconds * rate, dtype=int).tolist():
                 view = photo.crop((left, top, left + width, top + height))
                 container.mux(stream.encode(av.VideoFrame.from_image(view)))
             container.mux(stream.encode())
