@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import typer
 
 from mrope.analysis.words import printable
-from mrope.cli import checking, seeing
+from mrope.cli import checking, seeing, studying
 
 BAD_INPUT = 2
 
@@ -27,6 +27,7 @@ for command in (
     seeing.explain,
     checking.verify,
     checking.bench,
+    studying.study,
 ):
     app.command()(command)
 

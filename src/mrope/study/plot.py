@@ -1,0 +1,90 @@
+"""A study's picture: accuracy against length, with a panel for each task. It needs `mrope[plot]`."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from mrope.analysis.layout import COLOURS
+from mrope.analysis.words import counted, printable
+from mrope.spec import UNROTATED
+from mrope.study.encodings import BUILT_IN
+from mrope.study.results import Results, Score
+from mrope.study.tasks import LENGTHS, TASKS, TESTS
+
+# The axes' colours and the rest of their palette, in the order of BUILT_IN. Markers tell lines apart in grey.
+_ORANGE, _SKY, _PURPLE = "#E69F00", "#56B4E9", "#CC79A7"
+_COLOURS = (COLOURS[UNROTATED], "black", _ORANGE, COLOURS["h"], _SKY, COLOURS["t"], _PURPLE, COLOURS["w"])
+_MARKERS = "x+Dsvo^P*<>XphdH"
+_PLACES = np.array([*range(len(LENGTHS)), len(LENGTHS) + 0.3])
+_COLUMNS, _LONGEST_NAME = 3, 32
+
+
+def accuracy(results: Results) -> Figure:
+    """Means over the seeds, with their 95% intervals."""
+    if not (scores := results.scores()):
+        raise ValueError("results must hold a finished run; got none")
+    columns = min(len(scores) + 1, _COLUMNS)
+    rows = math.ceil((len(scores) + 1) / columns)
+    figure = Figure((4.2 * columns, 3.7 * rows), layout="constrained")
+    panels = figure.subplots(rows, columns, squeeze=False)
+    names, styles, lines = list(results.layouts), _styles(results.layouts), {}
+    for panel, (task, by_layout) in zip(panels.flat, scores.items(), strict=False):
+        _frame_panel(panel, task)
+        for name, by_test in by_layout.items():
+            aside = 0.6 * ((names.index(name) + 0.5) / len(names) - 0.5)
+            lines[name] = _draw(panel, list(by_test.values()), aside, styles[name])
+    for panel in panels[:, 0]:
+        panel.set_ylabel("accuracy")
+    for panel in panels.flat[len(scores) :]:
+        panel.set_axis_off()
+    seeds = sorted({each["1x"].seeds for by_layout in scores.values() for each in by_layout.values()})
+    fewest = f"{seeds[0]} to " if len(seeds) > 1 else ""
+    title = f"Mean and 95% interval of {fewest}{counted(seeds[-1], 'seed')}.\nThe dotted line is chance."
+    key = panel.legend(list(lines.values()), ["name"] * len(lines), loc="center", frameon=False, title=title)
+    for text, name in zip(key.get_texts(), map(printable, lines), strict=True):
+        short = name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
+        text.set(text=short, parse_math=False, usetex=False)
+    return figure
+
+
+def _styles(names: Collection[str]) -> dict[str, int]:
+    """A built-in layout looks the same in every picture, and the others take the styles that are left."""
+    fixed = {name: style for style, name in enumerate(BUILT_IN) if name in names}
+    spare = (style for style in range(BUILT_IN.index("plain"), len(_MARKERS)) if style not in fixed.values())
+    return {name: fixed[name] if name in fixed else next(spare) for name in names}
+
+
+def _frame_panel(panel: Axes, name: str) -> None:
+    task = TASKS[name]
+    panel.set_title(f"{name}: {task.title}", fontsize=11)
+    panel.set_xticks(_PLACES, [test.replace(" ", "\n") for test in TESTS])
+    panel.set_xlabel(f"length (1x is {task.video.frames} frames of {task.video.height} x {task.video.width})")
+    panel.set(xlim=(-0.5, _PLACES[-1] + 0.5), ylim=(0, 1.03))
+    panel.yaxis.set_major_formatter("{x:.0%}")
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.grid(axis="y", color="0.9")
+    panel.axhline(task.chance, color="0.3", linestyle=":", linewidth=1)
+    panel.axvline(_PLACES[-2:].mean(), color="0.8", linewidth=0.8)
+
+
+def _draw(panel: Axes, scores: list[Score], aside: float, style: int) -> Line2D:
+    """The line joins the lengths, and leaves out the larger frames."""
+    colour, places, means = _COLOURS[style % len(_COLOURS)], _PLACES + aside, [each.mean for each in scores]
+    reaches = np.array([each.reach or 0 for each in scores])
+    panel.vlines(places, means - reaches, means + reaches, color=colour, linewidth=0.8, alpha=0.5)
+    dashes = "-" if style < len(_COLOURS) else "--"
+    for part in (slice(-1, None), slice(-1)):
+        (line,) = panel.plot(
+            places[part],
+            means[part],
+            dashes,
+            color=colour,
+            marker=_MARKERS[style],
+            markersize=4.5,
+            linewidth=1.3,
+        )
+    return line

@@ -1,0 +1,140 @@
+"""What a study found, and the JSON that holds it."""
+
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from mrope.spec.numbers import finite, whole
+from mrope.study.encodings import MAX_LAYOUTS
+from mrope.study.tasks import TASKS, TESTS
+
+FORMAT = "mrope-study"
+VERSION = 1  # Raise it also when the tasks, the model or its training change: older runs no longer compare.
+MAX_SEED = 2**32
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all runs of a study share."""
+
+    steps: int
+    test_videos: int
+    heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """One trained model. `accuracy` is its share of right answers in each test."""
+
+    task: str
+    layout: str
+    seed: int
+    accuracy: dict[str, float]
+    device: str
+    seconds: float
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.task, self.layout, self.seed
+
+
+@dataclass(frozen=True)
+class Score:
+    """A mean over seeds. Student's 95% interval is `mean - reach` to `mean + reach`; one seed gives none."""
+
+    mean: float
+    reach: float | None
+    seeds: int
+
+
+@dataclass(frozen=True)
+class Results:
+    """`layouts` has each layout's definition, so that a name cannot come to stand for two things."""
+
+    settings: Settings
+    layouts: dict[str, Any]
+    runs: tuple[Run, ...] = ()
+
+    def scores(self) -> dict[str, dict[str, dict[str, Score]]]:
+        """By task, layout and test."""
+        groups: dict[str, dict[str, list[Run]]] = {}
+        for run in self.runs:
+            groups.setdefault(run.task, {}).setdefault(run.layout, []).append(run)
+        return {
+            task: {
+                layout: {test: summarise([run.accuracy[test] for run in runs]) for test in TESTS}
+                for layout, runs in by_layout.items()
+            }
+            for task, by_layout in groups.items()
+        }
+
+    def joined(self, other: "Results") -> Self:
+        """The runs of both, in an order that does not depend on which finished first."""
+        for name, ours in vars(self.settings).items():
+            if (theirs := getattr(other.settings, name)) != ours:
+                raise ValueError(f"its runs have {name} = {ours}, not {theirs}")
+        for name, definition in other.layouts.items():
+            if self.layouts.get(name, definition) != definition:
+                raise ValueError(f"it has another layout under the name {name!r}")
+        layouts = self.layouts | other.layouts
+        if len(layouts) > MAX_LAYOUTS:
+            raise ValueError(f"it would hold {len(layouts)} layouts, and the limit is {MAX_LAYOUTS}")
+        runs = sorted(
+            {run.key: run for run in (*other.runs, *self.runs)}.values(),
+            key=lambda run: (list(TASKS).index(run.task), list(layouts).index(run.layout), run.seed),
+        )
+        return replace(self, layouts=layouts, runs=tuple(runs))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, **asdict(self), "scores": self.scores()}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1, default=asdict, allow_nan=False) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        try:
+            document = json.loads(text)
+        except (ValueError, RecursionError):
+            document = None
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError("it does not hold a study's results")
+        if (version := document.get("version")) != VERSION:
+            raise ValueError(f"it is of version {version!r:.20}, and this mrope reads version {VERSION}")
+        try:
+            layouts = dict(document["layouts"])
+            runs = tuple(_checked(Run(**run), layouts) for run in document["runs"])
+            return cls(Settings(**document["settings"]), layouts, runs)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"it is damaged ({type(error).__name__}: {error!s:.100})") from error
+
+
+def summarise(accuracies: Sequence[float]) -> Score:
+    mean, seeds = statistics.fmean(accuracies), len(accuracies)
+    if seeds == 1:
+        return Score(mean, None, 1)
+    reach = _student(seeds - 1) * statistics.stdev(accuracies) / math.sqrt(seeds)
+    return Score(round(mean, 4), round(reach, 4), seeds)
+
+
+def _student(freedom: int) -> float:
+    """The t that |T| exceeds one time in 20. If T = sqrt(n) tan(a), a has the density cos(a) ** (n - 1)."""
+    edges = np.linspace(0, math.pi / 2, 2001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+
+
+def _checked(run: Run, layouts: dict[str, Any]) -> Run:
+    if run.task not in TASKS or run.layout not in layouts:
+        raise ValueError("a run names an unknown task or layout")
+    whole("seed", run.seed, 0, MAX_SEED)
+    finite("seconds", run.seconds)
+    if not all(0 <= finite("accuracy", run.accuracy[test]) <= 1 for test in TESTS):
+        raise ValueError("an accuracy is not from 0 to 1")
+    return run

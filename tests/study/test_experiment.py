@@ -1,0 +1,156 @@
+"""Whole studies of a few steps: repeating, resuming, and what is refused."""
+
+import json
+import multiprocessing
+import os
+import time
+from contextlib import closing
+from functools import partial
+
+import pytest
+import torch
+
+from mrope import Spec
+from mrope.study.experiment import run_study
+from mrope.study.results import Results, summarise
+from mrope.study.workers import share_out
+
+study = partial(
+    run_study, layouts=["none", "cyclic"], preset="smoke", tasks=["order"], steps=20, device="cpu"
+)
+
+
+def accuracies(results):
+    return {run.key: run.accuracy for run in results.runs}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_seed_decides_a_run_whatever_runs_beside_it(tmp_path):
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    together = accuracies(study(tmp_path / "a", seeds=2, workers=2))
+    alone = accuracies(study(tmp_path / "b", layouts=["cyclic"], seed=1))
+    assert alone == {("order", "cyclic", 1): together["order", "cyclic", 1]}
+    assert together["order", "cyclic", 0] != together["order", "cyclic", 1]
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.get_num_threads() == threads
+
+
+def test_a_stopped_study_resumes(tmp_path):
+    def stop(done, total, latest):
+        if done == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        study(tmp_path / "a", seeds=2, progress=stop)
+    saved = Results.from_json((tmp_path / "a" / "results.json").read_text()).runs
+    counts = []
+    resumed = study(tmp_path / "a", seeds=2, progress=lambda done, total, _: counts.append((done, total)))
+    assert (len(saved), counts) == (3, [(3, 4), (4, 4)])
+    assert all(run in resumed.runs for run in saved)
+    assert accuracies(resumed) == accuracies(study(tmp_path / "b", seeds=2))
+
+
+def test_two_studies_in_one_folder_keep_each_others_runs(tmp_path):
+    def meanwhile(done, total, latest):
+        if done == 1:
+            study(tmp_path, layouts=["shared"])
+
+    assert [run.layout for run in study(tmp_path, progress=meanwhile).runs] == ["none", "cyclic", "shared"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"steps": 21}, "steps = 20, not 21"),
+        ({"preset": "quick"}, "test_videos = 4, not 64"),
+        ({"layouts": ["qwen3-vl"]}, "head_dim = 48, not 128"),
+        ({"layouts": {"cyclic": Spec.cyclic(48, base=100)}}, "another layout under the name 'cyclic'"),
+        ({"layouts": dict.fromkeys("abcdefghijk", "none")}, "13 layouts"),
+    ],
+)
+def test_other_settings_are_never_mixed_in(tmp_path, change, message):
+    study(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        study(tmp_path, **change)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda text: '{"mine": 1}', "does not hold a study's results"),
+        (lambda text: text[:200], "does not hold a study's results"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "of version 2"),
+        (lambda text: text.replace('"16x"', '"17x"'), "damaged"),
+        (lambda text: text.replace('"task": "order"', '"task": "odor"'), "damaged"),
+        (lambda text: json.dumps({**json.loads(text), "runs": 3}), "damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_left_alone(tmp_path, spoil, message):
+    study(tmp_path, layouts=["none"], steps=1)
+    file = tmp_path / "results.json"
+    file.write_text(spoiled := spoil(file.read_text()))
+    with pytest.raises(ValueError, match=message):
+        study(tmp_path, steps=1)
+    assert file.read_text() == spoiled
+
+
+def test_someone_elses_picture_is_left_alone(tmp_path):
+    (picture := tmp_path / "accuracy.png").write_bytes(b"mine")
+    with pytest.raises(ValueError, match=r"accuracy\.png.*choose another folder"):
+        study(tmp_path)
+    assert contents(tmp_path) == {picture: b"mine"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"preset": "huge"}, "preset must be one of"),
+        ({"tasks": "order"}, "tasks must be a list"),
+        ({"tasks": ["odor"]}, "some of space, time"),
+        ({"steps": 0}, "steps must be"),
+        ({"seeds": 101}, "seeds must be"),
+        ({"seed": -1}, "seed must be"),
+        ({"workers": 0}, "workers must be"),
+        ({"device": "tpu"}, "device must be"),
+        ({"layouts": []}, "1 to 12 layouts"),
+        ({"layouts": "cyclic"}, "must be a list"),
+        ({"layouts": ["cylic"]}, "own layouts are none, learned"),
+        ({"layouts": [Spec.cyclic(48)]}, "needs a name"),
+        ({"layouts": {"wide": Spec.plain(2048)}}, "at most 2048 channels"),
+        ({"layouts": {"a": Spec.by_head(8, "thw"), "b": Spec.by_head(8, "tthw")}}, "agree on how many"),
+    ],
+)
+def test_bad_arguments_leave_nothing_behind(tmp_path, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        study(tmp_path / "out", **arguments)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("seeds", "student"), [(2, 12.706), (3, 4.303), (5, 2.776), (31, 2.042)])
+def test_intervals_agree_with_students_table(seeds, student):
+    values = torch.linspace(0.2, 0.9, seeds, dtype=torch.float64)
+    score = summarise(values.tolist())
+    assert (score.mean, score.seeds) == (0.55, seeds)
+    assert score.reach == pytest.approx(student * values.std().item() / seeds**0.5, rel=1e-3)
+
+
+def test_one_seed_gives_no_interval():
+    assert summarise([0.7]).reach is None
+
+
+def test_stopping_does_not_wait_for_the_workers():
+    others, started = set(multiprocessing.active_children()), time.monotonic()
+    with closing(share_out(time.sleep, [0, 100, 100, 100], 2)) as outcomes:
+        next(outcomes)
+    assert time.monotonic() - started < 50
+    assert set(multiprocessing.active_children()) <= others
+
+
+def test_a_worker_that_dies_is_reported():
+    with pytest.raises(ChildProcessError, match="fewer --workers"):
+        list(share_out(os._exit, [1, 1], 2))
