@@ -27,7 +27,7 @@ class Preset(NamedTuple):
     test_videos: int
 
 
-PRESETS = {"smoke": Preset(5, 1, 4), "quick": Preset(1000, 3, 64), "full": Preset(2400, 5, 256)}
+PRESETS = {"smoke": Preset(5, 1, 4), "quick": Preset(1000, 3, 64), "full": Preset(2000, 6, 256)}
 
 
 def run_study(
