@@ -52,15 +52,22 @@ def test_one_graph_serves_every_length(real_device, normed):
             check_both_passes(compiled, SMALL, *make(SMALL, real_device, tokens=(3, length)), norm)
 
 
-@pytest.mark.parametrize(
-    ("length", "dynamic", "opaque"), [(1, False, False), (12_000, False, True), (5, True, True)]
-)
+@pytest.mark.parametrize(("length", "dynamic", "opaque"), [(1, False, 0), (12_000, False, 2), (5, True, 2)])
 def test_small_fixed_sizes_are_left_to_the_compiler(real_device, length, dynamic, opaque):
     graphs = []
     compiled = torch.compile(rope, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic)
     inputs = make(SMALL, real_device, torch.bfloat16, tokens=(2, length))
     check_both_passes(compiled, SMALL, *inputs, make_norm(SMALL, real_device))
-    assert [torch.ops.mrope.rotate.default in [n.target for n in g.graph.nodes] for g in graphs] == [opaque]
+    (graph,) = graphs
+    ours = [node for node in graph.graph.nodes if getattr(node.target, "namespace", "") == "mrope"]
+    assert len(ours) == opaque
+
+
+def test_a_compiled_small_table_is_exact_at_far_positions(real_device):
+    q, k, ids = make(SMALL, real_device, tokens=(2, 1))
+    check_both_passes(
+        torch.compile(rope, fullgraph=True), SMALL, q, k, ids + 2**24 - 4000, make_norm(SMALL, real_device)
+    )
 
 
 def test_whole_heads_and_a_stretch_compile_and_export(real_device):

@@ -23,7 +23,9 @@ def tabulate(ids: Tensor, angles: str, double: bool) -> Tensor:
         return reference.tabulate(ids, angles, torch.float64)
     if not _is_observed() and type(ids) in eager.PLAIN_TYPES:
         return eager.tabulate(ids, angles)
-    return reference.tabulate(ids, angles) if _needs_standard_ops() else operators.tabulate(ids, angles)
+    if not _needs_standard_ops() and operators.pays_to_tabulate(ids):
+        return operators.tabulate(ids, angles)
+    return reference.tabulate(ids, angles)
 
 
 def rotate(inputs: Tensors, how: Rotation, inplace: bool) -> tuple[Tensor, Tensor]:
@@ -87,7 +89,7 @@ def _rotate_visibly(inputs: Tensors, how: Rotation, inplace: bool) -> tuple[Tens
         from mrope.rotary import sharded
 
         return sharded.rotate(inputs, how, lambda local: rotate(local, how, False))
-    if _is_observed() and not _needs_standard_ops() and operators.pays_off(inputs):
+    if _is_observed() and not _needs_standard_ops() and operators.pays_to_rotate(*inputs[:2]):
         return operators.rotate(inputs, how)
     return reference.rotate(inputs, how)
 

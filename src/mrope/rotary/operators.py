@@ -11,8 +11,8 @@ from mrope.rotary.kernels import reference
 from mrope.rotary.kernels.contract import Rotation, Tensors, decode_angles
 
 _OPTIONS = ", ".join(f"{kind.__name__} {name}" for name, kind in Rotation.__annotations__.items())
-# Up to this many elements, calling an operator costs more than the kernel gains on fused code.
-_LARGEST_FUSED = 2**21
+# Up to these sizes, calling an operator costs more than the kernel gains on fused code.
+_FUSED_ELEMENTS, _FUSED_TOKENS = 2**21, 16
 _library = torch.library.Library("mrope", "DEF")
 _library.define("tabulate(Tensor ids, str angles) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _library.define(
@@ -30,16 +30,22 @@ def rotate(inputs: Tensors, how: Rotation) -> tuple[Tensor, Tensor]:
     return q, k
 
 
-def pays_off(inputs: Tensors) -> bool:
+def pays_to_rotate(q: Tensor, k: Tensor) -> bool:
     """Whether the kernel gains more than it loses by being opaque to the compiler."""
-    if inputs[0].device.type not in ("cpu", "cuda"):
-        return False
+    return q.device.type in ("cpu", "cuda") and not _is_compiled_small(q.numel() + k.numel(), _FUSED_ELEMENTS)
+
+
+def pays_to_tabulate(ids: Tensor) -> bool:
+    return ids.device.type not in ("cpu", "cuda") or not _is_compiled_small(ids[0].numel(), _FUSED_TOKENS)
+
+
+def _is_compiled_small(size: int, most: int) -> bool:
     if not torch.compiler.is_dynamo_compiling():
-        return True
+        return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow, but loaded by now
 
     # A plain comparison would guard on a dynamic length, and recompile when it is crossed.
-    return not statically_known_true(inputs[0].numel() + inputs[1].numel() <= _LARGEST_FUSED)
+    return statically_known_true(size <= most)
 
 
 def remember(ctx: Any, inputs: Tensors, how: Rotation, outputs: Tensors) -> None:
