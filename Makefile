@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench gpu
+.PHONY: demo test stress bench gpu
 
 demo: .venv/has-demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -13,8 +13,11 @@ test: .venv/has-dev
 	$(BIN)/mypy
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
+stress: .venv/has-dev
+	$(BIN)/python -m tests.stress
+
 bench: .venv/has-dev
-	for name in cpu table layouts positions model packing streaming; do \
+	for name in cpu shapes table layouts positions model packing streaming cli; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

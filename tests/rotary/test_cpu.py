@@ -1,6 +1,7 @@
 """The CPU kernel as a guest in a process: threads, forks and the disk cache."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from llvmlite import binding as llvm
 from torch.utils.data import DataLoader
 
 import mrope
 from mrope import Rope
-from mrope.rotary.kernels.cpu import compiler, host
+from mrope.rotary.kernels.cpu import compiler, host, loops, simd
 from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, exact_pair, make, make_norm
 
 rope = Rope(QWEN3_VL)
@@ -110,6 +112,31 @@ def test_kernels_come_from_disk_and_a_damaged_cache_does_no_harm(tmp_path):
     for path in tmp_path.rglob("*.nbc"):
         path.write_bytes(path.read_bytes()[:100])
     assert cache_hits_in_a_new_process(**settings) == (0, 2)
+
+
+def test_processes_that_fill_a_cold_cache_at_once(tmp_path):
+    def run(dtypes):
+        return cache_hits_in_a_new_process(dtypes, NUMBA_CACHE_DIR=tmp_path, OMP_NUM_THREADS=1)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, ["DTYPES[:1]", "DTYPES[:1]", "DTYPES[1:2]"]))
+    assert run("DTYPES[:2]") == (3, 3)
+
+
+@pytest.mark.parametrize("kind", [simd.FLOAT32, simd.BFLOAT16, simd.FLOAT16])
+def test_the_kernel_lowers_to_vector_code_for_aarch64(kind):
+    kernel = compiler._compile(loops.rotate(kind, kind, 32, 16, False, True, False, 0, 1), cache=False)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    module = llvm.parse_assembly(kernel.inspect_llvm())
+    for function in module.functions:
+        if function.name.startswith("NRT_") and not function.is_declaration:
+            function.linkage = "available_externally"  # Numba's own runtime is already lowered for the host.
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    assembly = machine.emit_assembly(module)
+    assert re.search(r"fmul\s+v\d+\.4s", assembly)
+    assert not re.search(r"\bbl\s+__", assembly)  # Numba could not link a compiler's helper.
 
 
 def test_an_install_with_nowhere_to_write(tmp_path):
