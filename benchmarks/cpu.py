@@ -6,8 +6,10 @@ import statistics
 import subprocess
 import sys
 
+import numpy as np
 import onnxruntime
 import torch
+from matplotlib.figure import Figure
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.contenders import SHAPES, Case, Cell
@@ -41,6 +43,19 @@ def against_pytorch(shapes, lengths):
     print(markdown_table(["Shape", "dtype", "Work", *(f"{n:,}" for n in lengths)], rows))
     mean, short = statistics.geometric_mean(ratios), sum(ratio < 2 for ratio in ratios)
     print(f"\nGeometric mean {mean:.1f}x, lowest {min(ratios):.2f}x, {short} of {len(ratios)} under 2x.\n")
+    return [ratios[column :: len(lengths)] for column in range(len(lengths))]
+
+
+def chart(lengths, columns, path):
+    figure = Figure(figsize=(6.4, 3.2), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "tokens", "ylabel": "speed-up over the faster peer"})
+    for place, ratios in enumerate(columns):
+        axes.plot(place + np.linspace(-0.25, 0.25, len(ratios)), ratios, "o", color="#0072B2", markersize=4)
+    axes.axhline(2, color="grey", linestyle="--", linewidth=1, label="twice as fast")
+    axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
+    axes.set_ylim(bottom=0)
+    axes.legend(loc="upper left", frameon=False)
+    figure.savefig(path, dpi=130)
 
 
 def onnx_runtime(case):
@@ -150,11 +165,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=[*TEXT_SHAPES, "vision 72"])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 256, 2048, 16_384])
+    parser.add_argument("--plot", help="a picture of the speed-ups goes here")
     arguments = parser.parse_args()
     kernel = Rope(SHAPES["vision 72"][0]).kernel(torch.ones(1))
     print(f"{kernel} kernel, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     if arguments.shapes:
-        against_pytorch(arguments.shapes, arguments.tokens)
+        columns = against_pytorch(arguments.shapes, arguments.tokens)
+        if arguments.plot:
+            chart(arguments.tokens, columns, arguments.plot)
     in_place(arguments.tokens)
     kept_for_backward()
     start_up()

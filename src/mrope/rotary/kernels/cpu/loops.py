@@ -12,6 +12,7 @@ from numba import carray, float32
 from numba.extending import register_jitable
 
 from mrope.rotary.kernels.cpu.simd import (
+    BFLOAT16,
     FLOAT32,
     call,
     join_pairs,
@@ -47,7 +48,7 @@ TABULATE = np.dtype(
 )
 # So many tokens' cos and sin stay in the first-level cache while q and then k use them.
 _TILE = 16
-_CACHE_LINE = 64
+_CACHE_LINE, _HEADS_AHEAD = 64, 5
 _BATCH, _SEQ, _HEAD = range(3)
 
 
@@ -63,7 +64,9 @@ def rotate(
     kind: int, weight_kind: int, dim: int, pairs: int, adjacent: bool, norm: bool, backward: bool, *runs: int
 ) -> Source:
     run_count, kv_heads = len(runs) - 1, runs[-1]
-    row_bytes = 8 * pairs * run_count
+    row_bytes, head_bytes = 8 * pairs * run_count, dim * (4 if kind == FLOAT32 else 2)
+    # A sum needs no order, and bfloat16 widens in the fewest steps as adjacent pairs.
+    summed_as_pairs, summed_pairs = (True, dim // 2) if kind == BFLOAT16 else (False, 0)
 
     def kernel(address: int) -> None:
         job = carray(pointer(address), 1, ROTATE)[0]
@@ -73,7 +76,7 @@ def rotate(
             return load(at, kind, dim, pairs, adjacent)
 
         def inverse_rms(at: int) -> Any:
-            x = load(at, kind, dim, 0, False)
+            x = load(at, kind, dim, summed_pairs, summed_as_pairs)
             return float32(1) / np.sqrt(total(x * x) * float32(1 / dim) + eps)
 
         def turn(x: Any, at: int) -> Any:
@@ -99,6 +102,9 @@ def rotate(
             for index in range(length):
                 x, scale = load_head(x_at, kind), next_scale
                 x_at += steps[0]
+                for offset_in_head in range(0, head_bytes, _CACHE_LINE):
+                    prefetch(x_at + _HEADS_AHEAD * steps[0] + offset_in_head)
+                    prefetch(out_at + _HEADS_AHEAD * steps[1] + offset_in_head)
                 # One head ahead, so that nothing waits for a sum and a square root.
                 if norm and index + 1 < length:
                     next_scale = inverse_rms(x_at)

@@ -109,6 +109,12 @@ def _round_to_top_half(builder: Any, chunk: Any) -> Any:
 
 def _store_range(builder: Any, address: Any, kind: int, start: int, end: int, chunks: list[Any]) -> None:
     """Round to the nearest value of `kind`, ties to even."""
+    while kind == BFLOAT16 and end - start >= 2 * _LANES:  # One shuffle narrows two chunks.
+        halves = ir.VectorType(_I16, 2 * _LANES)
+        two = [builder.bitcast(_round_to_top_half(builder, chunk), halves) for chunk in chunks[:2]]
+        at = builder.inttoptr(builder.add(address, _I64(2 * start)), halves.as_pointer())
+        builder.store(_pick(builder, range(1, 4 * _LANES, 2), *two), at, align=1)
+        start, chunks = start + 2 * _LANES, chunks[2:]
     for (at, size), chunk in zip(_pieces(builder, address, kind, start, end), chunks, strict=False):
         if kind == BFLOAT16:
             top = builder.lshr(_round_to_top_half(builder, chunk), _WORDS(16))
