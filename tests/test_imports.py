@@ -18,7 +18,7 @@ ALLOWED = {
     "rotary": ["spec"],
     "schemes": ["spec", "positions"],
     "integrations": CORE,
-    "analysis": [*CORE, "integrations.support.require_transformers"],
+    "analysis": CORE,
     "study": [*CORE, "analysis"],
     "cli": [*CORE, "integrations", "analysis", "study"],
 }

@@ -62,7 +62,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
     path = tmp_path / "scheme.json"
     mrope.load("qwen2-vl").save(path)
     monkeypatch.setattr("os.fsync", fail)
-    with pytest.raises(OSError, match="no space left"):
+    with pytest.raises(ValueError, match="cannot be written: no space left"):
         mrope.load("qwen3-vl").save(path)
     assert mrope.load(path) == mrope.load("qwen2-vl")
     assert list(tmp_path.iterdir()) == [path]

@@ -1,8 +1,7 @@
-"""Checks on the files that users name, and writing that loses nothing."""
+"""Checks on the files that users name."""
 
 import os
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 FilePath = str | os.PathLike[str]
 PICTURES = (".png", ".svg")
@@ -25,14 +24,3 @@ def check_target(path: FilePath, suffixes: tuple[str, ...], overwrite: bool) -> 
     if target.exists() and not overwrite:
         raise ValueError(f"{name!r} exists; to replace it, pass --force (overwrite=True in Python)")
     return target
-
-
-def write_whole(target: Path, content: bytes) -> None:
-    """The file appears whole or not at all."""
-    try:
-        with TemporaryDirectory(prefix=".mrope-", dir=target.parent) as folder:
-            draft = Path(folder, "draft")
-            draft.write_bytes(content)
-            draft.replace(target)
-    except OSError as error:
-        raise ValueError(f"{str(target)!r} cannot be written: {error.strerror}") from error

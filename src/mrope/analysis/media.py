@@ -11,7 +11,7 @@ import torch
 
 from mrope.analysis.checkpoints import Checkpoint
 from mrope.analysis.words import cause_of
-from mrope.integrations.support import require_transformers
+from mrope.schemes.releases import require_transformers
 
 # A processor's class, its patch size, and the fewest and most pixels that it keeps.
 _QWEN2_VL = {

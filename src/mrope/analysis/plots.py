@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mrope.analysis.files import PICTURES, FilePath, check_target, write_whole
+from mrope.analysis.files import PICTURES, FilePath, check_target
 from mrope.analysis.layout import COLOURS, LONG_NAMES, letters
 from mrope.analysis.spectrum import MAX_COMPARED, Spectrum, period, spectrum
 from mrope.analysis.words import figure as number
 from mrope.analysis.words import printable
+from mrope.schemes.writing import write_whole
 from mrope.spec import AXIS_NAMES, Spec
 from mrope.spec.numbers import whole
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mrope.analysis.checkpoints import Checkpoint
 from mrope.analysis.words import cause_of
-from mrope.integrations.support import require_transformers
+from mrope.schemes.releases import require_transformers
 from mrope.schemes.sources import STORED_KEY
 
 MAX_NESTING, MAX_COUNT = 32, 2**16

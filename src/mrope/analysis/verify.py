@@ -8,13 +8,14 @@ import torch
 from mrope.analysis.checkpoints import find_checkpoint
 from mrope.analysis.diagnosis import diagnose
 from mrope.analysis.fault import Fault
-from mrope.analysis.files import FilePath, check_source, check_target, write_whole
+from mrope.analysis.files import FilePath, check_source, check_target
 from mrope.analysis.identify import NotARotation, measure
 from mrope.analysis.layout import allocation_name, scheme_of, spec_of
 from mrope.analysis.placement import PlaceFunction, placement_faults, prompts
 from mrope.analysis.probe import FARTHEST, MAX_POSITION, MAX_VALUES, Array, Probe, RotateFunction
 from mrope.analysis.stock import Stock
 from mrope.analysis.words import cause_of, counted
+from mrope.schemes.writing import write_whole
 from mrope.spec import Spec
 
 _MAX_FILE_BYTES = 16 * MAX_VALUES  # The largest probe in float64, twice over.

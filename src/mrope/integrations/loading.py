@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mrope.integrations.patching import patch
-from mrope.integrations.support import require_transformers
 from mrope.schemes import Scheme
+from mrope.schemes.releases import require_transformers
 from mrope.schemes.sources import STORED_KEY
 
 _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")

@@ -8,8 +8,9 @@ from torch import nn
 from mrope.integrations import overrides
 from mrope.integrations.fitting import check_fit
 from mrope.integrations.overrides import Override
-from mrope.integrations.support import family_of, require_transformers
+from mrope.integrations.support import family_of
 from mrope.schemes import Scheme, load
+from mrope.schemes.releases import require_transformers
 
 Model = TypeVar("Model", bound=nn.Module)
 

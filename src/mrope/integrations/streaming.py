@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from mrope.integrations import ledger
-from mrope.integrations.support import require_transformers
 from mrope.positions.limits import MAX_TOKENS
 from mrope.rotary import Rope
+from mrope.schemes.releases import require_transformers
 from mrope.spec.numbers import whole
 
 if TYPE_CHECKING:

@@ -1,11 +1,7 @@
-"""Which releases and models of transformers can be patched."""
+"""Which models of transformers can be patched."""
 
-import re
 from dataclasses import dataclass, replace
-from types import ModuleType
 from typing import Any
-
-OLDEST, TOO_NEW = (5, 17), (6, 0)
 
 
 @dataclass(frozen=True)
@@ -123,17 +119,3 @@ def family_of(model: Any) -> Family:
             f"model must be of the type {', '.join(FAMILIES)}; got {name!r} ({type(model).__name__})"
         )
     return family
-
-
-def require_transformers() -> ModuleType:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ImportError("this needs transformers; install it with: pip install 'mrope[hf]'") from error
-    release = tuple(int(part) for part in re.findall(r"\d+", transformers.__version__)[:2])
-    if not OLDEST <= release < TOO_NEW:
-        raise ImportError(
-            f"mrope supports transformers from {OLDEST[0]}.{OLDEST[1]} and below {TOO_NEW[0]}; got "
-            f"{transformers.__version__}. Install one with: pip install 'mrope[hf]'"
-        )
-    return transformers

@@ -35,7 +35,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     block = _take(count * dtype.itemsize)
     # The tensor's storage alone holds the lease, so the block returns only when its last view has gone.
     lease = memoryview(block)
-    weakref.finalize(lease, _give_back, block).atexit = False  # type: ignore[misc]
+    weakref.finalize(lease, _give_back, block).atexit = False
     return torch.frombuffer(lease, dtype=dtype, count=count).resize_(shape)
 
 

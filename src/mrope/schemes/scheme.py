@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from mrope.positions.layout import Layout
 from mrope.positions.rule import Rule
 from mrope.schemes.variants import variant
+from mrope.schemes.writing import write_whole
 from mrope.spec import Spec
 from mrope.spec.allocation import check_keys
 
@@ -127,15 +127,7 @@ class Scheme:
         target = Path(path).resolve()
         if not target.parent.is_dir() or (target.exists() and not target.is_file()):
             raise ValueError(f"path must name a file in a folder that exists; got {os.fspath(path)!r}")
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            with draft.open("x", encoding="utf-8") as file:
-                file.write(json.dumps(self.to_dict(), indent=2) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(target, (json.dumps(self.to_dict(), indent=2) + "\n").encode())
 
     def _require_rule(self, user: str) -> Rule:
         if self.rule is None:

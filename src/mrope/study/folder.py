@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from mrope.analysis.files import FilePath, write_whole
+from mrope.analysis.files import FilePath
+from mrope.schemes.writing import write_whole
 from mrope.study.results import Results
 
 RESULTS, PICTURE = "results.json", "accuracy.png"
