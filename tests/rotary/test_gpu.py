@@ -5,11 +5,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from mrope import Rope
+from mrope.rotary import kernels
 from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
 
 rope = Rope(QWEN3_VL)
@@ -28,6 +30,24 @@ def test_machine_code_has_wide_accesses_and_no_spills(arch):
     # The second half of a 72-channel head starts 72 bytes in, off the 16-byte grid.
     assert widths.pop("vision-72") == [64, 128]
     assert widths == {case: [128] for case in widths}
+
+
+@pytest.mark.usefixtures("triton_installed")
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Failed to find C compiler"),
+        subprocess.CalledProcessError(1, "gcc"),  # Python.h is missing.
+        AssertionError("libcuda.so cannot found!"),
+        FileNotFoundError("/sbin/ldconfig"),
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_a_triton_that_cannot_start_leaves_the_reference(monkeypatch, error):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr("mrope.rotary.kernels.gpu.start_driver", Mock(side_effect=error))
+    with pytest.warns(UserWarning, match="Triton could not start"):
+        assert kernels.select.__wrapped__(torch.device("cuda", 0), torch.float32) is None
 
 
 def training_step(q, k, ids, norm):

@@ -19,11 +19,13 @@ def select(device: torch.device, dtype: torch.dtype) -> Backend | None:
 
         return cpu if cpu.supports(dtype) else None
     if device.type == "cuda" and find_spec("triton") and torch.cuda.get_device_capability(device) >= (8, 0):
-        from mrope.rotary.kernels import gpu
-
         try:
+            from mrope.rotary.kernels import gpu
+
             gpu.start_driver()
-        except RuntimeError as error:  # Triton builds its launcher with a C compiler, which slim images lack
+        # Triton builds its launcher with a C compiler, Python's headers and libcuda. Slim images lack some,
+        # and each fails with an error of another kind.
+        except Exception as error:
             warnings.warn(f"mrope uses its slower reference: Triton could not start ({error})", stacklevel=2)
             return None
         return gpu
