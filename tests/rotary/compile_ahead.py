@@ -1,4 +1,4 @@
-"""Compile what the public call would launch, for a GPU that need not be there, and print a JSON report.
+"""Compile and launch what the public call would, for a GPU that need not be there, and print a JSON report.
 
 It runs as a process of its own, because the compiler and the interpreter cannot share one.
 """
@@ -9,18 +9,20 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 from mrope import Rope, Spec
 from mrope.rotary import kernels
 from mrope.rotary.kernels import gpu
 from tests.rotary.oracle import QWEN3_VL, make, make_norm
 
+STREAM = 7
+TOKENS = ((2, 5), (1, 1), (16, 1), (1, 16))
 CASES = {
     "qwen3-vl": (QWEN3_VL, (32, 8), torch.bfloat16, True),
     "qwen2.5-vl": (QWEN3_VL, (28, 4), torch.float16, False),
@@ -38,17 +40,42 @@ CASES = {
 }
 
 
-def describe(kernel, tensors, arch):
-    signature, constants, hints = {}, {}, {}
-    for parameter, value in zip(kernel.source.params, (*tensors, *kernel.arguments), strict=True):
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, torch.Tensor):
-            signature[parameter.name], hints[parameter.num,] = mangle_type(value), [["tt.divisibility", 16]]
-        else:
-            signature[parameter.name] = parameter.annotation
-    source = ASTSource(kernel.source, signature, constants, hints)
-    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options={"num_warps": kernel.warps})
+class AbsentCard:
+    """Triton's driver, but launches are only noted. Triton itself still binds, specialises and compiles."""
+
+    def __init__(self, arch):
+        self.launches = []
+        self.get_current_target = lambda: GPUTarget("cuda", arch, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: STREAM
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": 2**16},
+            load_binary=lambda name, binary, shared, device: (1, hash(binary), 0, 0, 1024),
+            unload_module=lambda module: None,
+        )
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, function, packed, described, on_enter, on_exit, *arguments):
+            # Like the real launcher, it takes every argument and then drops the constant ones.
+            typed = zip(source.signature.values(), arguments, strict=True)
+            values = [value for kind, value in typed if kind != "constexpr"]
+            values = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in values]
+            self.launches.append((x, y, z, stream, function, values))
+
+        return launch
+
+
+def launch_twice(card, kernel, tensors):
+    """The first launch goes through Triton and the second past it. The card must not see a difference."""
+    kernel._compiled = None
+    kernel(*tensors)
+    with patch.object(kernel, "source", None):
+        kernel(*tensors)
+    return card.launches[-1] == card.launches[-2]
+
+
+def describe(kernel, tensors, card):
+    compiled = kernel.source.warmup(*tensors, *kernel.arguments, grid=(1,), num_warps=kernel.warps)
     ptx = compiled.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
@@ -57,7 +84,8 @@ def describe(kernel, tensors, arch):
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     accesses = re.findall(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", ptx)
     return {
-        "kernel": kernel.source.__name__ + " backward" * constants.get("BACKWARD", False),
+        "kernel": name_of(kernel, tensors),
+        "repeats_alike": launch_twice(card, kernel, tensors),
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),
         "shared_bytes": compiled.metadata.shared,
         "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
@@ -65,19 +93,36 @@ def describe(kernel, tensors, arch):
     }
 
 
-def main(arch):
-    launches, report = [], []
-    kernels.select = lambda device, dtype: gpu
-    gpu.Kernel.__call__ = lambda kernel, *tensors: launches.append((kernel, tensors))
-    for name, (spec, heads, dtype, normed) in CASES.items():
-        q, k, ids = make(spec, dtype=dtype, heads=heads)
+def name_of(kernel, tensors):
+    backward = kernel.source is gpu.device.rotate and tensors[-1] is not None
+    return kernel.source.__name__ + " backward" * backward
+
+
+def calls_of(spec, heads, dtype, normed, tokens):
+    calls = []
+    q, k, ids = make(spec, dtype=dtype, heads=heads, tokens=tokens)
+    with patch.object(gpu.Kernel, "__call__", lambda kernel, *tensors: calls.append((kernel, tensors))):
         results = Rope(spec)(
             q.requires_grad_(), k.requires_grad_(), ids, make_norm(spec, dtype=dtype) if normed else None
         )
         if normed:
             torch.autograd.backward(results, (q.detach(), k.detach()))
-        report += [{"case": name, **describe(*launch, arch)} for launch in launches]
-        launches.clear()
+    return calls
+
+
+def main(arch):
+    report, card = [], AbsentCard(arch)
+    triton.runtime.driver.set_active(card)
+    kernels.select = lambda device, dtype: gpu
+    torch._C._cuda_getDevice = lambda: -1  # The index that `Kernel` gives these CPU tensors.
+    torch._C._cuda_getCurrentRawStream = lambda index: STREAM
+    for name, case in CASES.items():
+        for calls in zip(*(calls_of(*case, tokens) for tokens in TOKENS), strict=True):
+            card.launches.clear()
+            entry = describe(*calls[0], card)
+            for kernel, tensors in calls[1:]:
+                kernel(*tensors)
+            report.append({"case": name, **entry, "compiles": len({launch[4] for launch in card.launches})})
     print(json.dumps(report))
 
 

@@ -26,6 +26,9 @@ def test_machine_code_has_wide_accesses_and_no_spills(arch):
     report = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
     assert {entry["kernel"] for entry in report} == {"tabulate", "rotate", "rotate backward", "add_shares"}
     assert [entry for entry in report if entry["spilled_bytes"]] == []
+    assert [entry for entry in report if not entry["repeats_alike"]] == []
+    # Another length or batch size may specialise nothing: sizes of 1 and multiples of 16 would by default.
+    assert [entry for entry in report if entry["compiles"] != 1] == []
     widths = {entry["case"]: entry["access_bits"] for entry in report if entry["kernel"] == "rotate"}
     # The second half of a 72-channel head starts 72 bytes in, off the 16-byte grid.
     assert widths.pop("vision-72") == [64, 128]
