@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from mrope import Rope
+from mrope import Rope, Spec
 from mrope.rotary import kernels
 from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
 
@@ -102,6 +102,15 @@ def test_a_cuda_graph_replays_on_new_values():
     graph.replay()
     assert_rounded_once(results[:2], exact_pair(QWEN3_VL, *inputs, norm))
     assert all(map(torch.equal, results, training_step(*inputs, norm)))
+
+
+@needs_gpu
+def test_reduce_overhead_may_be_a_ropes_first_use():
+    spec = Spec.interleaved(128, (24, 20, 20), base=103)
+    compiled = torch.compile(Rope(spec), mode="reduce-overhead", fullgraph=True)
+    for _ in ("warm up", "record", "replay"):
+        inputs = make(spec, "cuda", tokens=(2, 1024))
+        assert_rounded_once(compiled(*inputs), exact_pair(spec, *inputs))
 
 
 @needs_gpu

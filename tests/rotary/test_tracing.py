@@ -6,7 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mrope import QKNorm, Rope, Spec, YaRN
-from mrope.rotary import operators
+from mrope.rotary import eager, operators
 from mrope.rotary.kernels.contract import Rotation
 from mrope.spec import Dynamic
 from tests.rotary.oracle import SMALL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
@@ -61,6 +61,27 @@ def test_small_fixed_sizes_are_left_to_the_compiler(real_device, length, dynamic
     (graph,) = graphs
     ours = [node for node in graph.graph.nodes if getattr(node.target, "namespace", "") == "mrope"]
     assert len(ours) == opaque
+
+
+@pytest.mark.parametrize(("base", "rows"), [(101, 2), (102, 3)])
+def test_a_compiled_table_keeps_no_tensor_from_its_first_run(real_device, base, rows):
+    """Inductor warms a CUDA graph up in a memory pool of its own, and refuses to leave a stranger there."""
+    kept = []
+
+    def backend(graph, _):
+        def run(*inputs):
+            before = eager.constants.cache_info().currsize
+            outputs = graph(*inputs)
+            kept.append(eager.constants.cache_info().currsize - before)
+            return outputs
+
+        return run
+
+    unused = Rope(Spec.axial(16, base=base))
+    ids = torch.randint(100, (rows, 1, 40), device=real_device)
+    table = torch.compile(unused.table, backend=backend, fullgraph=True, dynamic=True)(ids)
+    assert kept == [0]
+    assert torch.equal(table.values, unused.table(ids).values)
 
 
 def test_a_compiled_small_table_is_exact_at_far_positions(real_device):

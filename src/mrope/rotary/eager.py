@@ -106,7 +106,7 @@ def tabulate(ids: Tensor, angles: str) -> Tensor:
     if backend is None or ids.numel() == 0:
         return reference.tabulate(ids, angles)
     check_backed(("ids",), (ids,), (span(ids),))
-    rates, amplitude, stretch = _constants(angles, ids.shape[0], ids.device)
+    rates, amplitude, stretch = constants(angles, ids.shape[0], ids.device)
     if stretch:
         rates = torch.stack((rates[0] * reference.stretch_for(ids, *stretch), rates[1]))
     shape = (*ids.shape[1:], 2, rates.shape[1])
@@ -119,7 +119,7 @@ def tabulate(ids: Tensor, angles: str) -> Tensor:
 
 
 @cache  # never evicted, because a CUDA graph may hold the addresses
-def _constants(
+def constants(
     angles: str, id_rows: int, device: torch.device
 ) -> tuple[Tensor, float, tuple[int, float, Tensor] | None]:
     rows, turns, amplitude, stretch = decode_angles(angles, id_rows)

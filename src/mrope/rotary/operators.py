@@ -8,11 +8,12 @@ from torch import Tensor
 from mrope.rotary import eager
 from mrope.rotary.checks import check_ids
 from mrope.rotary.kernels import reference
-from mrope.rotary.kernels.contract import Rotation, Tensors, decode_angles
+from mrope.rotary.kernels.contract import Rotation, Tensors, count_rows, decode_angles, runs_while_tracing
 
 _OPTIONS = ", ".join(f"{kind.__name__} {name}" for name, kind in Rotation.__annotations__.items())
 # Up to these sizes, calling an operator costs more than the kernel gains on fused code.
 _FUSED_ELEMENTS, _FUSED_TOKENS = 2**21, 16
+_HAVE_KERNELS = ("cpu", "cuda")
 _library = torch.library.Library("mrope", "DEF")
 _library.define("tabulate(Tensor ids, str angles) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _library.define(
@@ -22,7 +23,15 @@ _library.define(
 
 
 def tabulate(ids: Tensor, angles: str) -> Tensor:
+    if torch.compiler.is_dynamo_compiling() and ids.device.type in _HAVE_KERNELS:
+        _make_constants(angles, count_rows(ids), ids.device)
     return torch.ops.mrope.tabulate.default(ids, angles)  # type: ignore[no-any-return]
+
+
+@runs_while_tracing
+def _make_constants(angles: str, id_rows: int, device: torch.device) -> None:
+    """Under "reduce-overhead", a graph's first run fails if it allocates a tensor that is then kept."""
+    eager.constants(angles, id_rows, device)
 
 
 def rotate(inputs: Tensors, how: Rotation) -> tuple[Tensor, Tensor]:
@@ -32,11 +41,11 @@ def rotate(inputs: Tensors, how: Rotation) -> tuple[Tensor, Tensor]:
 
 def pays_to_rotate(q: Tensor, k: Tensor) -> bool:
     """Whether the kernel gains more than it loses by being opaque to the compiler."""
-    return q.device.type in ("cpu", "cuda") and not _is_compiled_small(q.numel() + k.numel(), _FUSED_ELEMENTS)
+    return q.device.type in _HAVE_KERNELS and not _is_compiled_small(q.numel() + k.numel(), _FUSED_ELEMENTS)
 
 
 def pays_to_tabulate(ids: Tensor) -> bool:
-    return ids.device.type not in ("cpu", "cuda") or not _is_compiled_small(ids[0].numel(), _FUSED_TOKENS)
+    return ids.device.type not in _HAVE_KERNELS or not _is_compiled_small(ids[0].numel(), _FUSED_TOKENS)
 
 
 def _is_compiled_small(size: int, most: int) -> bool:

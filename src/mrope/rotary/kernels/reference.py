@@ -5,16 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from mrope.rotary.kernels.contract import Rotation, Tensors, decode_angles
+from mrope.rotary.kernels.contract import Rotation, Tensors, count_rows, decode_angles
 from mrope.spec.stretch import stretched
 
 
 def tabulate(ids: Tensor, angles: str, dtype: torch.dtype = torch.float32) -> Tensor:
     if ids.device.type == "mps":  # it has no float64
         return tabulate(ids.cpu(), angles, dtype).to(ids.device)
-    # Spelled as constants, because the size may be symbolic.
-    id_rows = 3 if ids.shape[0] == 3 else 2 if ids.shape[0] == 2 else 1
-    rows, rates, amplitude, stretch = decode_angles(angles, id_rows)
+    rows, rates, amplitude, stretch = decode_angles(angles, count_rows(ids))
     positions = ids.movedim(0, -1).double().index_select(-1, torch.tensor(rows, device=ids.device))
     turns = positions * torch.tensor(rates, dtype=torch.float64, device=ids.device)
     if stretch and ids.numel():
