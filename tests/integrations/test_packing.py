@@ -134,3 +134,27 @@ def test_the_trainer_takes_the_same_steps_packed_as_padded(tmp_path):
     model = patched("qwen2_5_vl")
     assert_same(train(model, mrope.PackingCollator(model.config)), expected)
     assert not torch.equal(model.lm_head.weight, stock("qwen2_5_vl").lm_head.weight)
+
+
+@pytest.mark.parametrize(
+    ("family", "parts"), [("llama", (5,)), ("qwen3_vl", (5,)), ("qwen3_vl", (1, IMAGE, 2))]
+)
+def test_a_batch_that_accelerate_cut_up_is_refused_with_the_remedy(tmp_path, family, parts):
+    pytest.importorskip("accelerate")
+    from transformers import Trainer, TrainingArguments
+
+    model = patched(family, attention="eager")
+    samples = [tiny.sample(stock(family).cpu(), *parts, seed=seed) for seed in range(3)]
+    collate = mrope.PackingCollator(model.config)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(samples)
+
+    def loss(dataset, **options):
+        arguments = TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", **options)
+        return Trainer(model, arguments, collate).evaluate(dataset)["eval_loss"]
+
+    with pytest.raises(ValueError, match="'dispatch_batches': False"):
+        loss(Stream())
+    assert loss(Stream(), accelerator_config={"dispatch_batches": False}) == loss(samples)

@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 from transformers.utils.generic import is_flash_attention_requested
 
 from mrope.integrations.overrides import Override
+from mrope.integrations.packed import check_uncut
 from mrope.integrations.support import Stack
 from mrope.rotary import QKNorm, Rope, Table
 
@@ -53,6 +54,7 @@ class TextAttention(Override):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         shared: Attention = self._mrope
+        check_uncut(packed_lengths, kwargs)
         by_head = (*hidden_states.shape[:-1], -1, self.head_dim)
         q, gate = self.q_proj(hidden_states), None
         if shared.stack.gated:

@@ -12,6 +12,7 @@ from transformers import Cache
 from mrope.integrations import ledger, media, resuming
 from mrope.integrations.attention import CACHE_ARGUMENT
 from mrope.integrations.overrides import Override
+from mrope.integrations.packed import check_uncut
 from mrope.integrations.streaming import StreamingCache
 from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
@@ -73,6 +74,7 @@ class Multimodal(Override):
             raise ValueError("the model needs input_ids or inputs_embeds; got neither")
         if "placed_by" in inputs:
             self._mrope.check_collator(inputs.pop("placed_by"))
+        check_uncut(inputs.get("packed_lengths"), inputs)  # Before the tower trips over its pixels.
         rows, new = tokens.shape[:2]
         if inputs.get(media.EXPERT_TYPES) is not None:  # In 5.17, `generate` leaves the cached ones on.
             inputs[media.EXPERT_TYPES] = inputs[media.EXPERT_TYPES][:, -new:]

@@ -1,6 +1,6 @@
-"""Packed rows in the modules that rotate nothing: recurrent layers, and towers without a rotation."""
+"""Packed rows: their check, and the modules that rotate nothing, such as recurrent layers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,16 @@ from mrope.integrations.overrides import Override
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # Stock linear attention would let packed samples leak. It passes this argument too, so it raises instead.
 ONLY_IF_PATCHED = {"initial_state": None}
+
+
+def check_uncut(lengths: Sequence[int] | None, inputs: Mapping[str, Any]) -> None:
+    """accelerate cuts each tensor of a dispatched batch to one row. That loses bounds and pixels."""
+    bounds = inputs.get("cu_seq_lens_q")
+    if lengths is not None and bounds is not None and len(bounds) != len(lengths) + 1:
+        raise ValueError(
+            f"cu_seq_lens_q must hold {len(lengths) + 1} bounds for these samples; got {len(bounds)}. "
+            "With an IterableDataset, give the Trainer accelerator_config={'dispatch_batches': False}"
+        )
 
 
 class Recurrent(Override):
