@@ -68,6 +68,12 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_save_and_load_agree_on_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    mrope.load("qwen3").save("~/scheme.json")
+    assert mrope.load("~/scheme.json") == mrope.load(tmp_path / "scheme.json") == mrope.load("qwen3")
+
+
 @pytest.mark.parametrize("name", [".", "absent/scheme.json"])
 def test_save_needs_a_place_for_a_file(tmp_path, name):
     with pytest.raises(ValueError, match="path must name a file"):

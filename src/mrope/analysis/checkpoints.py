@@ -10,6 +10,7 @@ from typing import Any
 from mrope.schemes import Scheme
 from mrope.schemes.presets import PRESETS
 from mrope.schemes.scheme import FORMAT
+from mrope.schemes.sources import CONFIG_NAME, file_on_disk
 from mrope.spec import Spec
 
 
@@ -31,16 +32,14 @@ def find_checkpoint(model: object) -> Checkpoint:
     if not isinstance(model, str | os.PathLike):
         return _holding(model.to_dict() if hasattr(model, "to_dict") else model, None)
     name = os.fspath(model)
-    path = Path(os.path.expanduser(name))
-    file = path / "config.json" if os.path.isdir(path) else path
-    if os.path.isfile(file):
-        return _holding(json.loads(file.read_bytes()), str(file.parent.absolute()))
+    if file := file_on_disk(name):
+        return _holding(json.loads(Path(file).read_bytes()), str(Path(file).parent.absolute()))
     if name in PRESETS:
         preset = PRESETS[name]
         return Checkpoint({} if isinstance(preset, Scheme) else preset, preset=name)
     from huggingface_hub import hf_hub_download
 
-    cached = hf_hub_download(name, "config.json", local_files_only=True)
+    cached = hf_hub_download(name, CONFIG_NAME, local_files_only=True)
     return _holding(json.loads(Path(cached).read_bytes()), name)
 
 

@@ -124,7 +124,7 @@ class Scheme:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON that `load` reads back. The file appears whole or not at all."""
-        target = Path(path).resolve()
+        target = Path(os.path.expanduser(path)).resolve()
         if not target.parent.is_dir() or (target.exists() and not target.is_file()):
             raise ValueError(f"path must name a file in a folder that exists; got {os.fspath(path)!r}")
         write_whole(target, (json.dumps(self.to_dict(), indent=2) + "\n").encode())

@@ -13,7 +13,7 @@ from mrope.schemes.scheme import FORMAT, Scheme
 
 MAX_FILE_BYTES = 2**24
 STORED_KEY = "mrope_scheme"  # Where a patched model's config keeps a scheme other than its family's.
-_CONFIG_NAME = "config.json"
+CONFIG_NAME = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 
 
@@ -42,18 +42,21 @@ def _read(document: Mapping[str, Any]) -> Scheme:
     return Scheme.from_dict(document) if document.get("format") == FORMAT else read_config(document)
 
 
+def file_on_disk(name: str) -> str | None:
+    """As in transformers, a checkpoint on disk goes before anything else of its name."""
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        path = os.path.join(path, CONFIG_NAME)
+    return path if os.path.isfile(path) else None
+
+
 def _load_named(source: str | os.PathLike[str]) -> Scheme:
     name = os.fspath(source)
-    path = os.path.expanduser(name)
-    folder = os.path.isdir(path)
-    if folder:
-        path = os.path.join(path, _CONFIG_NAME)
-    # As in transformers, a checkpoint on disk goes before anything else of its name.
-    if not os.path.isfile(path):
+    if (path := file_on_disk(name)) is None:
         if source in PRESETS:
             return load(PRESETS[name])
-        if folder:
-            raise ValueError(f"the folder {name!r} has no {_CONFIG_NAME}")
+        if os.path.isdir(os.path.expanduser(name)):
+            raise ValueError(f"the folder {name!r} has no {CONFIG_NAME}")
         if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
             raise ValueError(
                 f"there is no file or folder {name!r}, and it is neither a hub id (owner/model) nor a preset "
@@ -94,14 +97,14 @@ def _download(hub_id: str) -> str:
         raise ValueError(f"{hub_id!r} is not on disk, and hub ids need `pip install mrope[hf]`") from error
     try:
         # This asks once, where a download would retry an unreachable hub for half a minute or more.
-        hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, _CONFIG_NAME))
-        return hub.hf_hub_download(hub_id, _CONFIG_NAME)
+        hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, CONFIG_NAME))
+        return hub.hf_hub_download(hub_id, CONFIG_NAME)
     except Exception as error:  # Its errors share no base class, and differ between versions.
         with suppress(ValueError):
-            if isinstance(cached := hub.try_to_load_from_cache(hub_id, _CONFIG_NAME), str):
+            if isinstance(cached := hub.try_to_load_from_cache(hub_id, CONFIG_NAME), str):
                 return cached
         cause = " ".join(str(error).split())
         raise ValueError(
-            f"{hub_id!r} is not on disk, and its {_CONFIG_NAME} could not be fetched from the hub "
+            f"{hub_id!r} is not on disk, and its {CONFIG_NAME} could not be fetched from the hub "
             f"({type(error).__name__}: {cause})"
         ) from error
