@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from mrope import integrations as integrations
     from mrope.analysis.bench import bench as bench
     from mrope.analysis.explain import explain as explain
     from mrope.analysis.identify import NotARotation as NotARotation
@@ -68,6 +69,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "integrations":  # A checkpoint's notice names mrope.integrations.from_pretrained.
+            return import_module("mrope.integrations")
         if name not in _ROOM_OF:
             raise AttributeError(f"module 'mrope' has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(f"mrope.{_ROOM_OF[name]}"), name)

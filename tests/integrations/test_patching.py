@@ -231,6 +231,14 @@ def test_unpatch_refuses_a_class_that_was_wrapped_since():
     assert structure(model) == before
 
 
+def test_the_loader_that_the_notice_names_needs_no_import_of_its_own():
+    script = "import mrope; print(mrope.integrations.from_pretrained.__name__)"
+    source = str(Path(mrope.__file__).parents[1])
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], cwd=source, text=True) == "from_pretrained\n"
+    )
+
+
 def test_without_transformers_the_error_names_the_extra():
     script = """
 import sys
