@@ -17,7 +17,7 @@ stress: .venv/has-dev
 	$(BIN)/python -m tests.stress
 
 bench: .venv/has-dev
-	for name in cpu shapes table layouts positions model packing streaming cli; do \
+	for name in cpu shapes calls table layouts positions model packing streaming cli; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

@@ -1,6 +1,5 @@
 """The figures hold the numbers that real rotations give, and are saved safely."""
 
-from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
@@ -79,15 +78,14 @@ def test_a_title_stays_text(tmp_path):
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    def half_written(path, content):
-        path.write_text("half")
+    def disk_is_full(descriptor):
         raise OSError(28, "No space left on device")
 
     (target := tmp_path / "photo.png").write_text("photo")
     figure = matplotlib.figure.Figure()
     with pytest.raises(ValueError, match="exists"):
         plots.save(figure, target)
-    monkeypatch.setattr(Path, "write_bytes", half_written)
+    monkeypatch.setattr("os.fsync", disk_is_full)
     with pytest.raises(ValueError, match="No space left"):
         plots.save(figure, target, overwrite=True)
     assert (list(tmp_path.iterdir()), target.read_text()) == ([target], "photo")

@@ -45,7 +45,11 @@ def test_a_token_too_few_or_too_many_before_text_is_always_refused(preset, item,
     kind, expected = kinds[1], kinds.index(0, 1) - 1
     kinds[1 : 1 + expected] = [kind] * (expected + change)
     batch = make_batch(preset, [[3], [1, item, 1]], kinds=[[0] * 3, kinds])
-    if expected + change:
+    if (preset, expected, change) == ("qwen3-vl", 1, 1) and getattr(item, "frames", 1) > 1:
+        # Frames may touch, so the surplus passes for the next frame, and the last frame is the one too many.
+        with pytest.raises(ValueError, match=r"row 1, video 1 .*1 tokens found, 0 expected"):
+            mrope.load(preset).positions(batch, truncated=truncated)
+    elif expected + change:
         place = f"row 1, {'image' if kind == 1 else 'video'} 0 "
         with pytest.raises(ValueError, match=rf"{place}.*\b{expected}\b") as refusal:
             mrope.load(preset).positions(batch, truncated=truncated)

@@ -62,7 +62,8 @@ class PackingCollator:
             key: _as_tensor(key, sample[key]) for key in _BY_TOKEN + _BY_ITEM if sample.get(key) is not None
         }
         mask = _flatten_tokens(part)
-        part = {key: x[mask].long() if key in _BY_TOKEN else x for key, x in part.items() if x.numel()}
+        real = slice(None) if mask.all() else mask
+        part = {key: x[real].long() if key in _BY_TOKEN else x for key, x in part.items() if x.numel()}
         if not mask.any():
             raise ValueError("a sample must have at least one token; got none")
         # Packed, a sample that lacks a grid could take its neighbour's.
