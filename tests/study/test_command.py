@@ -60,6 +60,18 @@ def test_the_picture_shows_the_means():
     assert all(drawn in heights for drawn in ([1, 0.7, 0.5, 0.3, 0.2], [0.8], [0.125, 0.125]))
 
 
+def test_the_published_study_is_complete_and_its_tasks_are_sound():
+    published = Results.from_json((Path(__file__).parents[2] / "docs/study/results.json").read_text())
+    full, scores = experiment.PRESETS["full"], published.scores()
+    assert published.settings.steps == full.steps
+    assert len(published.runs) == full.seeds * len(TASKS) * len(BUILT_IN)
+    for name, task in TASKS.items():
+        assert all(
+            each.mean == pytest.approx(task.chance, abs=0.02) for each in scores[name]["none"].values()
+        )
+        assert max(by_test["1x"].mean for by_test in scores[name].values()) > 0.9
+
+
 def test_results_do_not_need_matplotlib(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "mrope.analysis.plots", None)
     assert main([*SMOKE, "none", "--tasks", "order"]) == 0

@@ -30,7 +30,7 @@ def accuracy(results: Results) -> Figure:
     columns = min(len(scores) + 1, _COLUMNS)
     rows = math.ceil((len(scores) + 1) / columns)
     figure = Figure((4.2 * columns, 3.7 * rows), layout="constrained")
-    panels = figure.subplots(rows, columns, squeeze=False)
+    panels = figure.subplots(rows, columns, squeeze=False, gridspec_kw={"hspace": 0.08})
     names, styles, lines = list(results.layouts), _styles(results.layouts), {}
     for panel, (task, by_layout) in zip(panels.flat, scores.items(), strict=False):
         _frame_panel(panel, task)
