@@ -151,10 +151,12 @@ def test_a_batch_that_accelerate_cut_up_is_refused_with_the_remedy(tmp_path, fam
         def __iter__(self):
             return iter(samples)
 
-    def loss(dataset, **options):
+    def loss(dataset, model=model, collate=collate, **options):
         arguments = TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", **options)
         return Trainer(model, arguments, collate).evaluate(dataset)["eval_loss"]
 
     with pytest.raises(ValueError, match="'dispatch_batches': False"):
-        loss(Stream())
+        loss(Stream(), collate=lambda samples: {**collate(samples)})
+    with pytest.raises(ValueError, match="'dispatch_batches': False"):
+        loss(Stream(), model=stock(family))
     assert loss(Stream(), accelerator_config={"dispatch_batches": False}) == loss(samples)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mrope.integrations.media import AUDIO_KEYS, EXPERT_TYPES, MEDIA, token_types
-from mrope.integrations.packed import ONLY_IF_PATCHED
+from mrope.integrations.packed import ONLY_IF_PATCHED, PackedBatch
 from mrope.positions.kinds import AUDIO
 from mrope.schemes import Scheme, load
 
@@ -39,12 +39,11 @@ class PackingCollator:
                 raise ValueError(f"samples[{index}]: {error}") from None
 
         keys = dict.fromkeys(key for part in parts for key in part)
-        batch = {key: _join(key, parts) for key in keys}
+        batch: dict[str, Any] = {key: _join(key, parts) for key in keys}
         batch |= {key: batch[key][None] for key in _BY_TOKEN if key in batch}
         lengths = tuple(len(part["input_ids"]) for part in parts)
         positions = self.scheme.positions(batch, cu_seqlens=[0, *accumulate(lengths)])
-        return {
-            **batch,
+        batch |= {
             "position_ids": positions.for_transformers(),
             **positions.varlen(),
             "packed_lengths": lengths,  # On the host, so that no layer waits for the device to learn them.
@@ -52,6 +51,7 @@ class PackingCollator:
             **ONLY_IF_PATCHED,
             **({"placed_by": describe_placement(self.scheme)} if self.scheme.rule else {}),
         }
+        return PackedBatch(batch)
 
     def _read(self, sample: Mapping[str, Any]) -> dict[str, Tensor]:
         """One sample without its batch axis and padding, with labels, checked on its own."""

@@ -16,11 +16,19 @@ ONLY_IF_PATCHED = {"initial_state": None}
 def check_uncut(lengths: Sequence[int] | None, inputs: Mapping[str, Any]) -> None:
     """accelerate cuts each tensor of a dispatched batch to one row. That loses bounds and pixels."""
     bounds = inputs.get("cu_seq_lens_q")
-    if lengths is not None and bounds is not None and len(bounds) != len(lengths) + 1:
+    if lengths is not None and isinstance(bounds, Tensor) and len(bounds) != len(lengths) + 1:
         raise ValueError(
             f"cu_seq_lens_q must hold {len(lengths) + 1} bounds for these samples; got {len(bounds)}. "
             "With an IterableDataset, give the Trainer accelerator_config={'dispatch_batches': False}"
         )
+
+
+class PackedBatch(dict[str, Any]):
+    """accelerate rebuilds a mapping through its own class, so a cut is caught before any model sees it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_uncut(self.get("packed_lengths"), self)
 
 
 class Recurrent(Override):
