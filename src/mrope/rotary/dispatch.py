@@ -51,9 +51,12 @@ def rotate(inputs: Tensors, how: Rotation, inplace: bool) -> tuple[Tensor, Tenso
 
 def rotate_keys(k: Tensor, table: Tensor, how: Rotation) -> Tensor:
     """Rotate one tensor, beside queries that have no heads."""
-    check_heads("k", check_dense("k", k), table, how)
-    no_heads = k.narrow(-1 if k.dim() == 2 else -3 if how.heads_first else -2, 0, 0)
-    return rotate((no_heads, k, table), how, False)[1]
+    try:
+        no_heads = k.narrow(-1 if k.dim() == 2 else -3 if how.heads_first else -2, 0, 0)
+        return rotate((no_heads, k, table), how, False)[1]
+    except (AttributeError, IndexError, RuntimeError, ValueError):
+        check_heads("k", check_dense("k", k), table, how)  # or the error would blame q
+        raise
 
 
 def _is_observed() -> bool:
