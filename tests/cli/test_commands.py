@@ -16,7 +16,7 @@ from mrope.cli.app import main
 from mrope.schemes.presets import PRESETS
 from tests.analysis.ports import CHUNKED, INTERLEAVED, chunked
 
-COMMANDS = ["inspect", "compare", "positions", "explain", "verify", "bench"]
+COMMANDS = ["inspect", "compare", "positions", "explain", "verify", "bench", "study"]
 CONFIG = json.dumps({"model_type": "qwen3_vl", "text_config": {"rope_theta": 5e6}}, indent=1)
 
 

@@ -84,7 +84,7 @@ def bench(
         raise ValueError(f"seconds must be at most {MAX_SECONDS}; got {seconds:g}")
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be torch's float32, bfloat16 or float16; got {dtype!r}")
-    place = _read_device(device)
+    place = read_device(device)
     normed = checkpoint.family.startswith(_NORMED) if norm is None else norm
     gated = checkpoint.family.startswith(_GATED)
 
@@ -137,7 +137,7 @@ def _read_heads(heads: object, spec: Spec) -> list[int]:
     return [queries, keys]
 
 
-def _read_device(device: torch.device | str | None) -> torch.device:
+def read_device(device: torch.device | str | None) -> torch.device:
     cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     known = ["cuda", *cards, "cpu"] if cards else ["cpu"]
     if device is not None and str(device) not in known:

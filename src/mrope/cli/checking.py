@@ -51,14 +51,14 @@ def verify(
 
     for_code = {"--function": function, "--positions": positions, "--dtype": dtype, "--device": device}
     if write_probe is not None:
-        _refuse_beside("--write-probe", {**for_code, "--probe": probe, "--outputs": outputs})
+        refuse_beside("--write-probe", {**for_code, "--probe": probe, "--outputs": outputs})
         shapes = mrope.write_probe(
             model, write_probe, vision=vision, heads=heads, max_position=max_position, overwrite=force
         )
         printing.show({"probe": write_probe, **shapes} if json else tables.probe(write_probe, shapes))
         return
     if probe is not None and outputs is not None:
-        _refuse_beside("--outputs", {**for_code, "--heads": heads, "--max-position": max_position})
+        refuse_beside("--outputs", {**for_code, "--heads": heads, "--max-position": max_position})
         report = mrope.verify_outputs(model, probe, outputs, vision=vision)
     elif probe is not None or outputs is not None:
         raise ValueError("--probe and --outputs go together; to make a probe, use --write-probe")
@@ -118,7 +118,7 @@ def bench(
     printing.show(result if json else tables.bench(model, result))
 
 
-def _refuse_beside(mode: str, others: dict[str, object]) -> None:
+def refuse_beside(mode: str, others: dict[str, object]) -> None:
     for option, value in others.items():
         if value is not None:
             raise ValueError(f"{option} has no use beside {mode}")

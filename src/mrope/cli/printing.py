@@ -30,7 +30,7 @@ def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
 
     screen, columns = (
         console(stderr=True),
-        (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")),
+        (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)),
     )
     with Progress(
         *columns, console=screen, auto_refresh=False, transient=True, disable=not screen.is_terminal

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Exit, Option
 
 from mrope.analysis.words import counted, printable
-from mrope.cli.checking import _refuse_beside
+from mrope.cli.checking import refuse_beside
 from mrope.cli.options import SOURCES, Json, numbers
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def study(
         workers=workers,
     )
     if no_training:
-        _refuse_beside("--no-training", {f"--{name}": value for name, value in training.items()})
+        refuse_beside("--no-training", {f"--{name}": value for name, value in training.items()})
         from mrope.study.contrast import contrast
 
         lengths = None if frames is None else numbers("--frames", frames, int)
@@ -138,12 +138,12 @@ def _score_tables(results: "Results") -> "Group":
     from rich.text import Text
 
     from mrope.cli.printing import plain
-    from mrope.cli.tables import _table
+    from mrope.cli.tables import new_table
     from mrope.study.tasks import SOLVED, TASKS, TESTS
 
     parts: list[RenderableType] = []
     for name, by_layout in results.scores().items():
-        table = _table("layout", *TESTS, "seeds")
+        table = new_table("layout", *TESTS, "seeds")
         for layout, by_test in by_layout.items():
             table.add_row(plain(layout), *map(_score_cell, by_test.values()), str(by_test["1x"].seeds))
         about = f": {TASKS[name].title}; chance is {100 * TASKS[name].chance:.3g}%"
@@ -164,7 +164,7 @@ def _contrast_table(found: "dict[str, dict[str, dict[int, Contrast]]]") -> "Grou
 
     from mrope.analysis.words import figure
     from mrope.cli.printing import plain
-    from mrope.cli.tables import _axis, _table
+    from mrope.cli.tables import axis_label, new_table
     from mrope.spec import AXIS_NAMES
 
     parts: list[RenderableType] = []
@@ -172,10 +172,12 @@ def _contrast_table(found: "dict[str, dict[str, dict[int, Contrast]]]") -> "Grou
         ("margin", 1, "The best-placed key's lead over its closest rival, in logits, by frames"),
         ("share", 100, "Its share of attention among the keys along that axis, in percent, by frames"),
     ):
-        table = _table("axis", "layout", *(f"{count:,}" for count in next(iter(found.values()))["t"]), left=2)
+        table = new_table(
+            "axis", "layout", *(f"{count:,}" for count in next(iter(found.values()))["t"]), left=2
+        )
         for axis in AXIS_NAMES:
             for name, by_axis in found.items():
                 cells = (figure(scale * getattr(each, field)) for each in by_axis[axis].values())
-                table.add_row(_axis(axis), plain(name), *cells)
+                table.add_row(axis_label(axis), plain(name), *cells)
         parts += [Text(title, "bold"), table]
     return Group(*parts)

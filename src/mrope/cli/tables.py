@@ -24,18 +24,18 @@ _PERIODS = "Periods are in steps. A gap is a range of the head's periods that an
 
 
 def spectrum(name: str, shown: "Spectrum") -> Group:
-    table = _table("axis", "pairs", "shortest period", "longest period", "largest gap")
+    table = new_table("axis", "pairs", "shortest period", "longest period", "largest gap")
     for band in shown.bands:
-        table.add_row(_axis(band.axis), *_band_cells(band))
+        table.add_row(axis_label(band.axis), *_band_cells(band))
     return Group(*_heading(name, shown.spec), table, Text(_PERIODS, "dim"), "", *map(Text, shown.notes))
 
 
 def comparison(names: Sequence[str], shown: "Comparison") -> Group:
-    table = _table("axis", "model", "pairs", "shortest", "longest", "largest gap", left=2)
+    table = new_table("axis", "model", "pairs", "shortest", "longest", "largest gap", left=2)
     for axis in AXIS_NAMES:
         for name, each in zip(names, shown.spectra, strict=True):
             for band in (band for band in each.bands if band.axis == axis):
-                table.add_row(_axis(axis), plain(name), *_band_cells(band))
+                table.add_row(axis_label(axis), plain(name), *_band_cells(band))
     lines: list[RenderableType] = []
     for name, each in zip(names, shown.spectra, strict=True):
         lines += _heading(name, each.spec)
@@ -50,7 +50,7 @@ def comparison(names: Sequence[str], shown: "Comparison") -> Group:
 
 def trace(shown: "Trace") -> Group:
     axes = list(shown.segments[0].ranges)
-    table = _table("part", "kind", "grid", "tokens", *(axes if len(axes) > 1 else ["position"]), left=3)
+    table = new_table("part", "kind", "grid", "tokens", *(axes if len(axes) > 1 else ["position"]), left=3)
     for segment in shown.segments:
         sides = (segment.grid or ())[segment.kind == "image" :]
         ranges = (_range(low, high) for low, high in segment.ranges.values())
@@ -64,11 +64,11 @@ def trace(shown: "Trace") -> Group:
 
 
 def explanation(shown: "Explanation") -> Group:
-    table = _table("channels", "axis", "frequency", "period", "angle", "before", "after", left=2)
+    table = new_table("channels", "axis", "frequency", "period", "angle", "before", "after", left=2)
     for turn in shown.turns:
         table.add_row(
             "{}, {}".format(*turn.channels),
-            _axis(turn.axis),
+            axis_label(turn.axis),
             f"{turn.frequency:.4g}",
             "never" if turn.period is None else f"{turn.period:,.{2 if turn.period < 1e5 else 0}f}",
             f"{turn.angle:.4g}",
@@ -94,7 +94,7 @@ def report(name: str, shown: "Report") -> Group:
     lines += [Text("Checked:", "bold"), _bullets(shown.checked), ""]
     if shown.ok:
         return Group(*lines, Text(f"No fault found in {shown.subject}.", "bold"))
-    table = _table("cause", "what happens", left=2)
+    table = new_table("cause", "what happens", left=2)
     table.columns[0].no_wrap = True
     for fault in shown.faults:
         table.add_row(fault.cause, fault.message)
@@ -113,7 +113,7 @@ def probe(path: str, shapes: dict[str, list[int]]) -> Group:
 
 
 def bench(name: str, shown: "Bench") -> Group:
-    table = _table("tokens", *shown.timings[0].seconds, "speed-up", left=0)
+    table = new_table("tokens", *shown.timings[0].seconds, "speed-up", left=0)
     for timing in shown.timings:
         times = (figure(seconds * 1e6) for seconds in timing.seconds.values())
         table.add_row(f"{timing.tokens:,}", *times, f"{timing.speed_up:.1f}x")
@@ -144,7 +144,7 @@ def _band_cells(band: "Band") -> list[str]:
     return [str(band.pairs), figure(band.shortest), figure(band.longest), gap]
 
 
-def _table(*headers: str, left: int = 1) -> Table:
+def new_table(*headers: str, left: int = 1) -> Table:
     """The first `left` columns hold words, and the others numbers. No cell is ever cut short."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
@@ -159,7 +159,7 @@ def _bullets(items: Iterable[str]) -> Table:
     return grid
 
 
-def _axis(name: str) -> Text:
+def axis_label(name: str) -> Text:
     return Text(name, f"bold {COLOURS[name]}")
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from itertools import product
 from typing import NamedTuple
 
-from mrope.analysis.bench import _read_device
+from mrope.analysis.bench import read_device
 from mrope.analysis.files import FilePath
 from mrope.spec.numbers import whole
 from mrope.study.encodings import BUILT_IN, Layouts, read_encodings
@@ -56,7 +56,7 @@ def run_study(
     steps = whole("steps", usual.steps if steps is None else steps, 1, MAX_STEPS)
     seeds = whole("seeds", usual.seeds if seeds is None else seeds, 1, MAX_SEEDS)
     seed = whole("seed", seed, 0, MAX_SEED - MAX_SEEDS)
-    device = str(_read_device(device))
+    device = str(read_device(device))
     if workers is None:
         workers = min(count_cores(), _DEFAULT_WORKERS) if device == "cpu" else 1
     workers = whole("workers", workers, 1, MAX_WORKERS)
