@@ -52,6 +52,7 @@ def main() -> None:
 
     print(f"\nKernel: {mrope.Rope(mrope.load(stock.config).text).kernel(logits)}, on {stock.device}")
     print(f"Speed-up of norm + rotation, at Qwen3-VL-8B's head counts: {rotation_speed_up(positions.ids)}")
+    print("  That is over transformers' eager code. Compiled code is far closer: see `mrope bench qwen3-vl`.")
     whole = speed_up(lambda: stock(**inputs, logits_to_keep=1), lambda: patched(**inputs, logits_to_keep=1))
     print(f"Speed-up of the whole model, of whose work that is a small part: {whole}")
 
