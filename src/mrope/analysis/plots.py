@@ -12,7 +12,7 @@ from mrope.analysis.files import PICTURES, FilePath, check_target
 from mrope.analysis.layout import COLOURS, LONG_NAMES, letters
 from mrope.analysis.spectrum import MAX_COMPARED, Spectrum, period, spectrum
 from mrope.analysis.words import figure as number
-from mrope.analysis.words import printable
+from mrope.analysis.words import printable, shortened
 from mrope.schemes.writing import write_whole
 from mrope.spec import AXIS_NAMES, Spec
 from mrope.spec.numbers import whole
@@ -194,8 +194,7 @@ def _mark_segments(panels: NDArray[Any], segments: "list[Segment]", tokens: int)
 
 
 def _set_title(panel: Axes, title: str) -> None:
-    short = title if len(title) <= _LONGEST_TITLE else "..." + title[3 - _LONGEST_TITLE :]
-    panel.set_title(short, fontsize=11, parse_math=False, usetex=False)
+    panel.set_title(shortened(title, _LONGEST_TITLE), fontsize=11, parse_math=False, usetex=False)
 
 
 def _axis_label(name: str, each: Spectrum) -> str:

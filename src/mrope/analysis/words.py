@@ -26,3 +26,8 @@ def cause_of(error: BaseException) -> str:
     """An error from code that is not ours, on one line."""
     message = " ".join(str(error).split())
     return f"{type(error).__name__}: {message:.300}" if message else type(error).__name__
+
+
+def shortened(name: str, longest: int) -> str:
+    """The end is kept, since that is where paths differ."""
+    return name if len(name) <= longest else f"...{name[3 - longest :]}"

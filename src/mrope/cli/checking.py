@@ -9,7 +9,7 @@ from typer import Exit, Option
 
 import mrope
 from mrope.analysis.words import cause_of
-from mrope.cli.options import Force, Json, Model, Vision, numbers
+from mrope.cli.options import Force, Json, Model, Vision, numbers, refuse_beside
 
 FAULT_FOUND = 1
 
@@ -116,12 +116,6 @@ def bench(
             progress=progress,
         )
     printing.show(result if json else tables.bench(model, result))
-
-
-def refuse_beside(mode: str, others: dict[str, object]) -> None:
-    for option, value in others.items():
-        if value is not None:
-            raise ValueError(f"{option} has no use beside {mode}")
 
 
 def _imported(name: str | None) -> Any:

@@ -23,3 +23,9 @@ def numbers(option: str, text: str, kind: type[Number]) -> list[Number]:
     except ValueError:
         what = "integers" if kind is int else "numbers"
         raise ValueError(f"{option} must be {what} joined by commas, such as 8,2; got {text!r:.80}") from None
+
+
+def refuse_beside(mode: str, others: dict[str, object]) -> None:
+    for option, value in others.items():
+        if value is not None:
+            raise ValueError(f"{option} has no use beside {mode}")

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Exit, Option
 
 from mrope.analysis.words import counted, printable
-from mrope.cli.checking import refuse_beside
-from mrope.cli.options import SOURCES, Json, numbers
+from mrope.cli.options import SOURCES, Json, numbers, refuse_beside
 
 if TYPE_CHECKING:
     from rich.console import Group, RenderableType

@@ -4,13 +4,12 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from mrope.positions.layout import Layout
 from mrope.positions.rule import Rule
 from mrope.schemes.variants import variant
-from mrope.schemes.writing import write_whole
+from mrope.schemes.writing import place_for_file, write_whole
 from mrope.spec import Spec
 from mrope.spec.allocation import check_keys
 
@@ -124,10 +123,7 @@ class Scheme:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON that `load` reads back. The file appears whole or not at all."""
-        target = Path(os.path.expanduser(path)).resolve()
-        if not target.parent.is_dir() or (target.exists() and not target.is_file()):
-            raise ValueError(f"path must name a file in a folder that exists; got {os.fspath(path)!r}")
-        write_whole(target, (json.dumps(self.to_dict(), indent=2) + "\n").encode())
+        write_whole(place_for_file(path), (json.dumps(self.to_dict(), indent=2) + "\n").encode())
 
     def _require_rule(self, user: str) -> Rule:
         if self.rule is None:

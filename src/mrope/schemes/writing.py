@@ -5,6 +5,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 
+def place_for_file(path: str | os.PathLike[str]) -> Path:
+    """Links are followed, so that the file is replaced and not the link."""
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
+        raise ValueError(f"the path must name a file in a folder that exists; got {os.fspath(path)!r}")
+    return target
+
+
 def write_whole(target: Path, content: bytes) -> None:
     """The file appears whole or not at all."""
     try:

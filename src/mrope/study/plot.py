@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from mrope.analysis.layout import COLOURS
-from mrope.analysis.words import counted, printable
+from mrope.analysis.words import counted, printable, shortened
 from mrope.spec import UNROTATED
 from mrope.study.encodings import BUILT_IN
 from mrope.study.results import Results, Score
@@ -46,8 +46,7 @@ def accuracy(results: Results) -> Figure:
     title = f"Mean and 95% interval of {fewest}{counted(seeds[-1], 'seed')}.\nThe dotted line is chance."
     key = panel.legend(list(lines.values()), ["name"] * len(lines), loc="center", frameon=False, title=title)
     for text, name in zip(key.get_texts(), map(printable, lines), strict=True):
-        short = name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
-        text.set(text=short, parse_math=False, usetex=False)
+        text.set(text=shortened(name, _LONGEST_NAME), parse_math=False, usetex=False)
     return figure
 
 
