@@ -16,15 +16,18 @@ def shift(tokens):
     tables, rope = Qwen3VLTextRotaryEmbedding(config), mrope.Rope(mrope.load(config).text)
     k, offset = torch.randn(1, 8, tokens, 128).bfloat16(), torch.randint(99, (3, 1, tokens))
 
-    def theirs(k, offset):
-        cos, sin = tables(k, offset)
+    def rotate(k, cos, sin):
         return k * cos[:, None] + rotate_half(k) * sin[:, None]
 
-    compiled = torch.compile(theirs, dynamic=False)
+    def theirs(k, offset):
+        return rotate(k, *tables(k, offset))
+
+    whole, part = (torch.compile(each, dynamic=False) for each in (theirs, rotate))
     works = {
         "mrope": lambda: rope.shift(k, offset, heads_first=True),
         "eager": lambda: theirs(k, offset),
-        "compiled": lambda: compiled(k, offset),
+        "compiled": lambda: whole(k, offset),
+        "eager table, compiled rotation": lambda: part(k, *tables(k, offset)),
     }
     for work in works.values():
         torch.testing.assert_close(work(), works["mrope"](), rtol=0, atol=0.1)  # They round three times.

@@ -1,14 +1,16 @@
-"""Inputs that the CPU kernel was not tuned to, beside PyTorch and a copy: `python -m benchmarks.shapes`."""
+"""Less common inputs for the CPU kernel, beside PyTorch and a copy: `python -m benchmarks.shapes`."""
 
+import argparse
 import statistics
 from dataclasses import dataclass
+from random import Random
 from typing import NamedTuple
 
 import torch
 
 from benchmarks.timing import markdown_table, race
 from mrope import QKNorm, Rope, Spec
-from mrope.analysis.workload import Workload
+from mrope.analysis.workload import Workload, work_name
 
 QWEN3_VL = Spec.interleaved(128, (24, 20, 20))
 
@@ -20,6 +22,7 @@ class Shape(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     normed: bool = True
     form: str = "plain"
+    backward: bool = False
 
 
 SHAPES = {
@@ -60,7 +63,9 @@ class Arranged(Workload):
 
 
 def measure(shape):
-    case = Arranged(*shape[:4], "cpu", shape.normed, gated=shape.form == "gated", form=shape.form)
+    case = Arranged(
+        *shape[:4], "cpu", shape.normed, shape.backward, gated=shape.form == "gated", form=shape.form
+    )
     works = {name: case.work(getattr(case, name)()) for name in ("mrope", "eager", "compiled")}
     if shape.form == "heads first":
         rope, norm = Rope(shape.spec), QKNorm(*case.weights)
@@ -71,8 +76,23 @@ def measure(shape):
     return min(times["eager"], times["compiled"]) / times["mrope"], times["mrope"] / times["copy"]
 
 
+def draw(random):
+    """A name and a shape that nobody chose, and so nobody tuned to."""
+    width, keys, tokens = 8 * random.randint(5, 32), random.randint(1, 8), round(4000 ** random.random())
+    heads, dtype = (keys * random.randint(1, 8), keys), random.choice(("float32", "bfloat16", "float16"))
+    normed, backward = random.random() < 0.5, random.random() < 0.5
+    name = f"{tokens:,} x ({heads[0]} + {keys}) x {width}, {dtype}, {work_name(normed, backward)}"
+    return name, Shape(
+        Spec.pattern(width, "tthw"), heads, tokens, getattr(torch, dtype), normed, backward=backward
+    )
+
+
 def main():
-    results = {name: measure(shape) for name, shape in SHAPES.items()}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, help="draw 16 shapes at random instead")
+    seed = parser.parse_args().seed
+    shapes = SHAPES if seed is None else dict(map(draw, [Random(seed)] * 16))
+    results = {name: measure(shape) for name, shape in shapes.items()}
     rows = [[name, f"{ratio:.1f}x", f"{copies:.1f}"] for name, (ratio, copies) in results.items()]
     print(f"{torch.get_num_threads()} threads. Target: 2x the faster of eager and compiled PyTorch.\n")
     print(markdown_table(["Input", "Speed-up", "Time / copy_"], rows))
