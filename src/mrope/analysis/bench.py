@@ -13,7 +13,7 @@ from mrope.analysis.words import cause_of, counted
 from mrope.analysis.workload import Workload, work_name
 from mrope.rotary import Rope
 from mrope.spec import Spec
-from mrope.spec.numbers import finite, listed, whole
+from mrope.spec.numbers import check_float, check_int, check_list
 
 MAX_VALUES, MAX_LENGTHS, MAX_HEADS, MAX_SECONDS = 2**27, 16, 1024, 60
 CAVEAT = (
@@ -79,8 +79,10 @@ def bench(
     spec, checkpoint = spec_of(model), find_checkpoint(model)
     counts = _read_heads(_heads_of(checkpoint) if heads is None else heads, spec)
     most = MAX_VALUES // (sum(counts) * spec.head_dim)
-    lengths = [whole("each of tokens", each, 1, most) for each in listed("tokens", tokens, 1, MAX_LENGTHS)]
-    if finite("seconds", seconds, above=0) > MAX_SECONDS:
+    lengths = [
+        check_int("each of tokens", each, 1, most) for each in check_list("tokens", tokens, 1, MAX_LENGTHS)
+    ]
+    if check_float("seconds", seconds, above=0) > MAX_SECONDS:
         raise ValueError(f"seconds must be at most {MAX_SECONDS}; got {seconds:g}")
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be torch's float32, bfloat16 or float16; got {dtype!r}")
@@ -128,7 +130,9 @@ def _heads_of(checkpoint: Checkpoint) -> object:
 
 
 def _read_heads(heads: object, spec: Spec) -> list[int]:
-    queries, keys = (whole("each of heads", count, 1, MAX_HEADS) for count in listed("heads", heads, 2, 2))
+    queries, keys = (
+        check_int("each of heads", count, 1, MAX_HEADS) for count in check_list("heads", heads, 2, 2)
+    )
     if spec.head_axes and (keys != len(spec.head_axes) or queries % keys):
         raise ValueError(
             f"heads must be a multiple of {len(spec.head_axes)} and {len(spec.head_axes)}, to fit "

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mrope.analysis.layout import channels, letters, spec_of
 from mrope.analysis.spectrum import period
 from mrope.spec import AXIS_NAMES, MAX_HEAD_DIM, UNROTATED, Spec
-from mrope.spec.numbers import finite, listed, whole
+from mrope.spec.numbers import check_float, check_int, check_list
 
 _EXAMPLE = (1, 0, 2, 1, 0, 3)
 _LARGEST = 2**53
@@ -67,7 +67,7 @@ def explain(
         "vector", [1] * spec.head_dim if vector is None else vector, spec.head_dim, spec.head_dim
     )
     rows = letters(spec)
-    row = rows[whole("head", head, 0, len(rows) - 1)]
+    row = rows[check_int("head", head, 0, len(rows) - 1)]
 
     after, turns = list(before), []
     for (a, b), axis, rate in zip(channels(spec.pairing, len(row)), row, spec.frequencies, strict=True):
@@ -82,7 +82,9 @@ def explain(
 
 
 def _numbers(name: str, values: object, fewest: int, most: int) -> list[float]:
-    numbers = [finite(f"each number of {name}", value) for value in listed(name, values, fewest, most)]
+    numbers = [
+        check_float(f"each number of {name}", value) for value in check_list(name, values, fewest, most)
+    ]
     if (largest := max(numbers, key=abs)) > _LARGEST or largest < -_LARGEST:
         raise ValueError(f"each number of {name} must be within 2^53 of 0; got {largest:g}")
     return numbers

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 
 from mrope.schemes import Scheme, load
 from mrope.spec import AXIS_NAMES, UNROTATED, Pairing, Spec
-from mrope.spec.numbers import whole
+from mrope.spec.numbers import check_int
 
 # Okabe and Ito's palette, whose colours stay apart under each common kind of colour blindness.
 COLOURS = {"t": "#D55E00", "h": "#0072B2", "w": "#009E73", UNROTATED: "#999999"}
@@ -24,7 +24,7 @@ def spec_of(model: object, vision: bool = False, length: int | None = None) -> S
     spec = scheme.vision if vision else scheme.text
     if spec is None:
         raise ValueError("this model has no vision tower with rotary embeddings")
-    return spec if length is None else spec.at_length(whole("length", length, 1, 2**53))
+    return spec if length is None else spec.at_length(check_int("length", length, 1, 2**53))
 
 
 def letters(spec: Spec) -> list[str]:

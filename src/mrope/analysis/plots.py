@@ -15,7 +15,7 @@ from mrope.analysis.words import figure as number
 from mrope.analysis.words import printable, shortened
 from mrope.schemes.writing import write_whole
 from mrope.spec import AXIS_NAMES, Spec
-from mrope.spec.numbers import whole
+from mrope.spec.numbers import check_int
 
 try:
     from matplotlib.axes import Axes
@@ -70,7 +70,7 @@ def periods(models: Models) -> Figure:
 
 def similarity(models: Models, distance: int = 10_000) -> Figure:
     """For each axis, how much a vector resembles itself moved along it, over that axis's own pairs."""
-    steps = np.arange(1, whole("distance", distance, 2, MAX_DISTANCE) + 1)
+    steps = np.arange(1, check_int("distance", distance, 2, MAX_DISTANCE) + 1)
     spectra = _spectra(models)
     names = [name for name in AXIS_NAMES if any(name in "".join(each.letters) for each in spectra.values())]
     figure, panels = _grid(spectra, max(len(names), 1), 1.3 + 1.25 * len(names), sharex=True, sharey=True)
@@ -100,7 +100,7 @@ def similarity(models: Models, distance: int = 10_000) -> Figure:
 def frame(models: Models, height: int = 33, width: int = 33) -> Figure:
     """How much the middle token of a frame resembles a copy of itself at every other place in the frame."""
     rows, columns = (
-        np.arange(whole(name, side, 1, MAX_SIDE)) - side // 2
+        np.arange(check_int(name, side, 1, MAX_SIDE)) - side // 2
         for name, side in (("height", height), ("width", width))
     )
     spectra = _spectra(models)

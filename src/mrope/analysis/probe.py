@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mrope.analysis.words import cause_of
 from mrope.spec import MAX_HEAD_DIM
-from mrope.spec.numbers import whole
+from mrope.spec.numbers import check_int
 
 Array = NDArray[Any]
 RotateFunction = Callable[[torch.Tensor, torch.Tensor], Any]
@@ -34,16 +34,16 @@ class Probe:
     """
 
     def __init__(self, head_dim: int, heads: int, max_position: int) -> None:
-        self.head_dim = head_dim = whole("head_dim", head_dim, 2, MAX_HEAD_DIM)
+        self.head_dim = head_dim = check_int("head_dim", head_dim, 2, MAX_HEAD_DIM)
         if head_dim % 2:
             raise ValueError(f"head_dim must be even, to form pairs; got {head_dim}")
-        self.max_position = max_position = whole("max_position", max_position, NEAREST, FARTHEST)
+        self.max_position = max_position = check_int("max_position", max_position, NEAREST, FARTHEST)
         self.rungs = np.array([0, *(2**power for power in range(max_position.bit_length()))])
         self.bits = (head_dim - 1).bit_length()
         ladder_tokens = 3 * len(self.rungs) * self.bits
         ends = np.cumsum([0, head_dim, ladder_tokens, _NEAR_TOKENS, _FAR_TOKENS]).tolist()
         self.basis, self.ladder, self.near, self.far = map(slice, ends, ends[1:])
-        self.heads = heads = whole("heads", heads, 1, MAX_VALUES // (ends[-1] * head_dim))
+        self.heads = heads = check_int("heads", heads, 1, MAX_VALUES // (ends[-1] * head_dim))
 
         self.x = np.empty((ends[-1], heads, head_dim), np.float32)
         self.ids = np.empty((3, ends[-1]), np.int64)

@@ -14,7 +14,7 @@ from mrope.analysis.media import Footage, Processor, read_footage
 from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
 from mrope.spec import AXIS_NAMES
-from mrope.spec.numbers import finite, whole
+from mrope.spec.numbers import check_float, check_int
 
 Part = int | str | os.PathLike[str]
 
@@ -64,7 +64,7 @@ def trace(model: object, parts: Sequence[Part], *, fps: float = 2.0, frame_gap: 
     """
     if isinstance(parts, str) or not isinstance(parts, Sequence) or not 0 < len(parts) <= MAX_PARTS:
         raise ValueError(f"parts must be a list of 1 to {MAX_PARTS:,} parts; got {parts!r:.80}")
-    if not 1 / MAX_FPS <= finite("fps", fps) <= MAX_FPS:
+    if not 1 / MAX_FPS <= check_float("fps", fps) <= MAX_FPS:
         raise ValueError(f"fps must be from {1 / MAX_FPS} to {MAX_FPS}; got {fps:g}")
     scheme = scheme_of(model)
     reader = _Reader(model, scheme.rule, fps, frame_gap)
@@ -91,7 +91,7 @@ class _Reader:
     def __init__(self, model: object, rule: Rule | None, fps: float, frame_gap: int | None) -> None:
         checkpoint = find_checkpoint(model)
         self.rule, self.fps, self.processor = rule, fps, Processor(checkpoint)
-        self.frame_gap = None if frame_gap is None else whole("frame_gap", frame_gap, 1, MAX_TOKENS)
+        self.frame_gap = None if frame_gap is None else check_int("frame_gap", frame_gap, 1, MAX_TOKENS)
         self.stamps_like_qwen = checkpoint.family.startswith(("qwen", "cosmos"))
         if frame_gap is not None and not (rule and rule.video_time == "timestamps"):
             raise ValueError("a frame gap is only for families that put a timestamp between frames")
@@ -100,13 +100,15 @@ class _Reader:
         if isinstance(part, str) and re.fullmatch(_COUNT, part):
             part = int(part)
         if not isinstance(part, str | os.PathLike):
-            return text(whole("a number of text tokens", part, 1, MAX_TOKENS))
+            return text(check_int("a number of text tokens", part, 1, MAX_TOKENS))
         if self.rule is None:
             raise ValueError(
                 "this model has no rule for images and video, so a part must be a number of tokens"
             )
         if isinstance(part, str) and (match := _GRID.fullmatch(part)):
-            frames, height, width = (whole("each side", int(side), 1, MAX_TOKENS) for side in match.groups(1))
+            frames, height, width = (
+                check_int("each side", int(side), 1, MAX_TOKENS) for side in match.groups(1)
+            )
             check_size(frames * height * width)
             if match[1] is None:
                 return Item("image", 1, height, width)
@@ -117,7 +119,7 @@ class _Reader:
 
     def _resized(self, footage: Footage, rule: Rule) -> Item:
         for side in (footage.width, footage.height):
-            whole("each side in pixels", side, 1, MAX_PIXELS_A_SIDE)
+            check_int("each side in pixels", side, 1, MAX_PIXELS_A_SIDE)
         if not footage.frames:
             _, height, width = self.processor.image_grid(footage)
             return Item("image", 1, height // rule.merge_size, width // rule.merge_size)
@@ -149,7 +151,7 @@ def _footage(part: str | os.PathLike[str]) -> Footage:
     if match := _IMAGE.fullmatch(name):
         return Footage(int(match[1]), int(match[2]))
     if match := _VIDEO.fullmatch(name):
-        frames = round(finite("the seconds", float(match[3]), above=0) * _ASSUMED_FPS)
+        frames = round(check_float("the seconds", float(match[3]), above=0) * _ASSUMED_FPS)
         return Footage(int(match[1]), int(match[2]), max(frames, 1), _ASSUMED_FPS)
     path = os.path.expanduser(name)
     if not os.path.isfile(path):

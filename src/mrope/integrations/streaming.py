@@ -11,7 +11,7 @@ from mrope.integrations import ledger
 from mrope.positions.limits import MAX_TOKENS
 from mrope.rotary import Rope
 from mrope.schemes.releases import require_transformers
-from mrope.spec.numbers import whole
+from mrope.spec.numbers import check_int
 
 if TYPE_CHECKING:
     from transformers import DynamicCache
@@ -51,7 +51,7 @@ class StreamingCache(DynamicCache):
             raise ValueError(
                 f"model must have a layout that moves all three axes along the stream; got {scheme.layout}"
             )
-        self.frames = whole("frames", frames, 1, MAX_TOKENS)
+        self.frames = check_int("frames", frames, 1, MAX_TOKENS)
         self._rope = Rope(scheme.text)
         self._frame_starts: deque[int] = deque()
         self._prompt_keys: list[Tensor] = []
@@ -76,7 +76,7 @@ class StreamingCache(DynamicCache):
     def crop(self, tokens_to_remove: int) -> None:
         """Forget the last `-tokens_to_remove` tokens, all of which must belong to the latest frame."""
         room = self.get_seq_length() - (self._frame_starts[-1] if self._frame_starts else 0)
-        super().crop(whole("tokens_to_remove", tokens_to_remove, -room, 0))
+        super().crop(check_int("tokens_to_remove", tokens_to_remove, -room, 0))
 
     def reset(self) -> None:
         """Forget the prompt and all frames."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, Self
 
-from mrope.spec.numbers import finite, listed
+from mrope.spec.numbers import check_float, check_list
 
 Design = Literal["grid", "reset", "diagonal", "scaled", "circle", "flat", "v2pe"]
 _SETTINGS: dict[str, tuple[str, ...]] = {
@@ -46,10 +46,10 @@ class Layout:
             if name in given:
                 vars(self)[name] = _distance(name, given[name])
         if self.design == "scaled":
-            scales = listed("scales", self.scales, 3, 3)
+            scales = check_list("scales", self.scales, 3, 3)
             vars(self).update(scales=tuple(_distance("each of scales", scale) for scale in scales))
         if self.design == "circle":
-            if not 0 <= (alpha := finite("alpha", self.alpha)) <= 1:
+            if not 0 <= (alpha := check_float("alpha", self.alpha)) <= 1:
                 raise ValueError(f"alpha must be from 0 to 1; got {self.alpha!r}")
             vars(self).update(radius=_distance("radius", self.radius), alpha=alpha)
 
@@ -127,7 +127,7 @@ def check_layout(layout: object) -> None:
 
 
 def _distance(name: str, value: object) -> float:
-    number = finite(name, value)
+    number = check_float(name, value)
     if not 1 / _RANGE <= number <= _RANGE:
         raise ValueError(f"{name} must be from 1/{_RANGE} to {_RANGE}; got {value!r}")
     return number if number % 1 else int(number)  # Whole steps keep the ids whole.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mrope.positions.arrays import to_array, to_indices, to_tensor
 from mrope.positions.limits import MAX_POSITION, MAX_TOKENS, check_total
-from mrope.spec.numbers import whole
+from mrope.spec.numbers import check_int
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +59,8 @@ class Positions:
 
     def window(self, begin: int, end: int) -> Tensor:
         """The ids of columns `begin` up to `end`. Columns past the prompt hold generated text."""
-        begin = whole("begin", begin, 0, MAX_POSITION)
-        end = whole("end", end, begin, begin + MAX_TOKENS // max(self.ids.shape[1], 1))
+        begin = check_int("begin", begin, 0, MAX_POSITION)
+        end = check_int("end", end, begin, begin + MAX_TOKENS // max(self.ids.shape[1], 1))
         axes, _, length = self.ids.shape
         if end <= length:
             return self.ids[:, :, begin:end].clone()
@@ -95,7 +95,7 @@ class Positions:
     def repeat(self, times: int) -> "Positions":
         """Each row `times` times in a row, as beam search lays them out."""
         _, rows, length = self.ids.shape
-        times = whole("times", times, 1, MAX_TOKENS // max(rows * length, 1))
+        times = check_int("times", times, 1, MAX_TOKENS // max(rows * length, 1))
         return self.select(np.arange(rows).repeat(times))
 
     def keep(self, kept: object) -> "Positions":
@@ -129,8 +129,8 @@ class Positions:
         Rows are cut into `ranks` equal parts. With `zigzag`, each row or packed sample is cut into twice as
         many, and a rank takes one part from each end.
         """
-        ranks = whole("ranks", ranks, 1, MAX_TOKENS)
-        rank = whole("rank", rank, 0, ranks - 1)
+        ranks = check_int("ranks", ranks, 1, MAX_TOKENS)
+        rank = check_int("rank", rank, 0, ranks - 1)
         parts, own = (2 * ranks, [rank, 2 * ranks - 1 - rank]) if zigzag else (ranks, [rank])
         packing = self.cu_seqlens if zigzag else None
         bounds = np.array([0, self.ids.shape[2]] if packing is None else packing.tolist())

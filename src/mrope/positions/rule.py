@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
 from mrope.positions.limits import MAX_POSITION, MAX_SIDE, duration
-from mrope.spec.numbers import listed, whole
+from mrope.spec.numbers import check_int, check_list
 
 VideoTime = Literal["frames", "seconds", "timestamps"]
 PatchOrder = Literal["blocks", "rows"]
@@ -42,7 +42,7 @@ class Rule:
             if getattr(self, name) not in get_args(known):
                 raise ValueError(f"{name} must be one of {get_args(known)}; got {getattr(self, name)!r}")
         for name in ("merge_size", "temporal_merge_size"):
-            vars(self)[name] = whole(name, getattr(self, name), 1, MAX_SIDE)
+            vars(self)[name] = check_int(name, getattr(self, name), 1, MAX_SIDE)
         if self.video_time == "seconds":
             vars(self).update(tokens_per_second=duration("tokens_per_second", self.tokens_per_second))
         for name in ("tokens_per_second", "audio_token_id"):
@@ -64,14 +64,16 @@ class Rule:
 
     def _read_tokens(self) -> None:
         names = ["image_token_id", "video_token_id"] + ["audio_token_id"] * (self.audio_token_id is not None)
-        tokens = {name: whole(name, getattr(self, name), 0, MAX_POSITION) for name in names}
+        tokens = {name: check_int(name, getattr(self, name), 0, MAX_POSITION) for name in names}
         if len(set(tokens.values())) < len(tokens):
             raise ValueError(f"the token ids must differ; got {tokens}")
         vars(self).update(tokens)
         if self.video_markers is not None:
-            markers = listed("video_markers", self.video_markers, 2, 2)
+            markers = check_list("video_markers", self.video_markers, 2, 2)
             vars(self).update(
-                video_markers=tuple(whole("each of video_markers", each, 0, MAX_POSITION) for each in markers)
+                video_markers=tuple(
+                    check_int("each of video_markers", each, 0, MAX_POSITION) for each in markers
+                )
             )
 
     def _read_audio(self) -> None:

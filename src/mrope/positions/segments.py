@@ -12,7 +12,7 @@ from mrope.positions.geometry import item_block
 from mrope.positions.layout import Layout, check_layout
 from mrope.positions.limits import MAX_SIDE, MAX_TOKENS, check_total, duration
 from mrope.positions.result import Positions
-from mrope.spec.numbers import whole
+from mrope.spec.numbers import check_int
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Text:
     tokens: int
 
     def __post_init__(self) -> None:
-        vars(self).update(tokens=whole("tokens", self.tokens, 0, MAX_TOKENS))
+        vars(self).update(tokens=check_int("tokens", self.tokens, 0, MAX_TOKENS))
 
     def _block(self, layout: Layout | None) -> Block:
         return text_block(self.tokens)
@@ -89,5 +89,5 @@ def place(
 
 
 def _check_sides(segment: Image | Video, *names: str) -> None:
-    vars(segment).update({name: whole(name, getattr(segment, name), 1, MAX_SIDE) for name in names})
+    vars(segment).update({name: check_int(name, getattr(segment, name), 1, MAX_SIDE) for name in names})
     check_total("an image or a video", segment.tokens)

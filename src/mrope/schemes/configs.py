@@ -9,7 +9,7 @@ from mrope.schemes.keys import Config, read_count, read_head_dim, read_rope, rea
 from mrope.schemes.scalings import SCALINGS
 from mrope.schemes.scheme import Scheme
 from mrope.spec import Spec
-from mrope.spec.numbers import listed, whole
+from mrope.spec.numbers import check_int, check_list
 
 Part = TypeVar("Part", Decoder, Tower)
 
@@ -117,7 +117,9 @@ def _rotary_dim(decoder: Decoder, rope: Config, head_dim: int) -> int:
 
 def _space_first(sections: object, pairs: int) -> str:
     """h and w in turn, then t. These sections are spelled (h, w, t)."""
-    counts = [whole("each of mrope_section", n, 0, pairs) for n in listed("mrope_section", sections, 3, 3)]
+    counts = [
+        check_int("each of mrope_section", n, 0, pairs) for n in check_list("mrope_section", sections, 3, 3)
+    ]
     if counts[0] != counts[1] or sum(counts) != pairs:
         raise ValueError(
             f"mrope_section must give h and w, its first two, equally many pairs, and add up; got {counts}: "

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mrope.spec.numbers import finite, whole
+from mrope.spec.numbers import check_float, check_int
 
 Config = Mapping[str, Any]
 
 
 def read_count(config: Config, key: str) -> int:
-    return whole(key, config[key], 1, 2**53)
+    return check_int(key, config[key], 1, 2**53)
 
 
 def read_section(config: Config, key: str) -> Config:
@@ -36,9 +36,9 @@ def read_rope(config: Config, known_types: tuple[str, ...]) -> dict[str, Any]:
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         **given,
     }
-    finite("rope_theta", rope["rope_theta"], above=1)
+    check_float("rope_theta", rope["rope_theta"], above=1)
     if rope["rope_type"] not in known_types:
         raise ValueError(f"rope_type must be one of {', '.join(known_types)}; got {rope['rope_type']!r}")
     share = rope["partial_rotary_factor"]
-    rope["partial_rotary_factor"] = 1.0 if share is None else finite("partial_rotary_factor", share)
+    rope["partial_rotary_factor"] = 1.0 if share is None else check_float("partial_rotary_factor", share)
     return rope

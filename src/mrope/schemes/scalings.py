@@ -6,7 +6,7 @@ from typing import Any
 
 from mrope.schemes.keys import Config, read_count
 from mrope.spec import Dynamic, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN
-from mrope.spec.numbers import finite
+from mrope.spec.numbers import check_float
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -26,7 +26,7 @@ def _yarn(rope: Config, text: Config) -> YaRN:
     amplitude = rope.get("attention_factor")
     if amplitude is None and rope.get("mscale") and rope.get("mscale_all_dim"):
         over, under = (
-            1 + 0.1 * finite(name, rope[name], above=0) * math.log(max(factor, 1))
+            1 + 0.1 * check_float(name, rope[name], above=0) * math.log(max(factor, 1))
             for name in ("mscale", "mscale_all_dim")
         )
         amplitude = over / under
@@ -39,7 +39,7 @@ def _longrope(rope: Config, text: Config) -> LongRoPE:
     original, amplitude = _original_length(rope, text), rope.get("attention_factor")
     if amplitude is None:
         growth = math.log(max(_factor_or_ratio(rope, text), 1))
-        amplitude = math.sqrt(1 + growth / math.log(finite(_ORIGINAL, original, above=1)))
+        amplitude = math.sqrt(1 + growth / math.log(check_float(_ORIGINAL, original, above=1)))
     return LongRoPE(_required(rope, "short_factor"), _required(rope, "long_factor"), original, amplitude)
 
 
@@ -65,7 +65,7 @@ def _original_length(rope: Config, text: Config) -> int:
 def _factor_or_ratio(rope: Config, text: Config) -> float:
     if rope.get("factor") is None:
         return read_count(text, "max_position_embeddings") / _original_length(rope, text)
-    return finite("factor", rope["factor"], above=0)
+    return check_float("factor", rope["factor"], above=0)
 
 
 # Each takes the rotary settings and the language model's config.

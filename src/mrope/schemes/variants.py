@@ -7,7 +7,7 @@ from typing import Any
 from mrope.positions.layout import Layout
 from mrope.spec import Spec
 from mrope.spec.allocation import MAX_KV_HEADS
-from mrope.spec.numbers import whole
+from mrope.spec.numbers import check_int
 
 
 def _chunked(pairs: int) -> Spec:
@@ -68,6 +68,6 @@ def variant(name: str, model: Spec, settings: Mapping[str, Any]) -> tuple[Spec, 
 
 def _share_heads(kv_heads: object) -> str:
     """2:3:3 among t, h and w. Spare heads are left unrotated."""
-    heads = whole("kv_heads, the model's num_key_value_heads,", kv_heads, 3, MAX_KV_HEADS)
+    heads = check_int("kv_heads, the model's num_key_value_heads,", kv_heads, 3, MAX_KV_HEADS)
     side = 3 * heads // 8
     return ("t" * max(heads // 4, 1) + "h" * side + "w" * side).ljust(heads, "-")

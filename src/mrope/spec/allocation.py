@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
 from mrope.spec.differences import differences
-from mrope.spec.numbers import MAX_HEAD_DIM, finite, listed, whole
+from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_int, check_list
 from mrope.spec.scaling import Scaling, Slot, scaled_table
-from mrope.spec.stretch import Stretch, stretched
+from mrope.spec.stretch import DynamicScaling, stretched
 
 Pairing = Literal["half", "adjacent"]
 AXIS_NAMES = "thw"
@@ -41,28 +41,28 @@ class Spec:
     pairing: Pairing = "half"
     amplitude: float = 1.0
     head_axes: str = ""
-    stretch: Stretch | None = None
+    stretch: DynamicScaling | None = None
 
     def __post_init__(self) -> None:
-        given = listed("axes", self.axes, 1, _count_pairs(self.head_dim, {}))
-        axes = [whole("each of axes", axis, 0, len(AXIS_NAMES) - 1) for axis in given]
-        given = listed("frequencies", self.frequencies, len(axes), len(axes))
-        frequencies = tuple(finite("each of frequencies", frequency) for frequency in given)
+        given = check_list("axes", self.axes, 1, _count_pairs(self.head_dim, {}))
+        axes = [check_int("each of axes", axis, 0, len(AXIS_NAMES) - 1) for axis in given]
+        given = check_list("frequencies", self.frequencies, len(axes), len(axes))
+        frequencies = tuple(check_float("each of frequencies", frequency) for frequency in given)
         if self.pairing not in get_args(Pairing):
             raise ValueError(f"pairing must be 'half' or 'adjacent'; got {self.pairing!r}")
         if self.head_axes != "":
             _check_head_axes(self.head_axes, axes)
         if self.stretch is not None:
-            if not isinstance(self.stretch, Stretch):
-                raise ValueError(f"stretch must be None or a Stretch; got {self.stretch!r}")
-            listed("stretch.jumps, one for each pair,", self.stretch.jumps, len(axes), len(axes))
+            if not isinstance(self.stretch, DynamicScaling):
+                raise ValueError(f"stretch must be None or a DynamicScaling; got {self.stretch!r}")
+            check_list("stretch.jumps, one for each pair,", self.stretch.jumps, len(axes), len(axes))
         # A pair that never turns must not ask for a row of ids that no other pair reads.
         idle = min((axis for axis, rate in zip(axes, frequencies, strict=True) if rate), default=0)
         vars(self).update(
             head_dim=int(self.head_dim),
             axes=tuple(axis if rate else idle for axis, rate in zip(axes, frequencies, strict=True)),
             frequencies=frequencies,
-            amplitude=finite("amplitude", self.amplitude, above=0),
+            amplitude=check_float("amplitude", self.amplitude, above=0),
         )
 
     @property
@@ -78,7 +78,7 @@ class Spec:
 
     def at_length(self, length: float) -> Self:
         """The spec with the fixed frequencies of a call whose largest position is `length - 1`."""
-        length = finite("length", length)
+        length = check_float("length", length)
         if (rule := self.stretch) is None:
             return self
         frequencies = tuple(
@@ -102,8 +102,8 @@ class Spec:
         """Undo `to_dict`. No key has a default, so that no later default can change what was saved."""
         check_keys("a spec", saved, cls)
         if (stretch := saved["stretch"]) is not None:
-            check_keys("stretch", stretch, Stretch)
-            stretch = Stretch(**stretch)
+            check_keys("stretch", stretch, DynamicScaling)
+            stretch = DynamicScaling(**stretch)
         return cls(**{**saved, "stretch": stretch})
 
     def __repr__(self) -> str:
@@ -215,8 +215,8 @@ def check_keys(name: str, saved: object, kind: Any) -> None:
 
 
 def _count_pairs(head_dim: int, options: Options) -> int:
-    head_dim, rotary_dim = whole("head_dim", head_dim, 2, MAX_HEAD_DIM), options.get("rotary_dim")
-    rotary_dim = head_dim if rotary_dim is None else whole("rotary_dim", rotary_dim, 2, head_dim)
+    head_dim, rotary_dim = check_int("head_dim", head_dim, 2, MAX_HEAD_DIM), options.get("rotary_dim")
+    rotary_dim = head_dim if rotary_dim is None else check_int("rotary_dim", rotary_dim, 2, head_dim)
     for name, width in (("head_dim", head_dim), ("rotary_dim", rotary_dim)):
         if width % 2:
             raise ValueError(f"{name} must be even, such as {width - 1}, to form pairs; got {width}")
@@ -224,7 +224,9 @@ def _count_pairs(head_dim: int, options: Options) -> int:
 
 
 def _read_sections(sections: Sequence[int], pairs: int) -> dict[str, int]:
-    counts = tuple(whole("each of sections", n, 0, MAX_HEAD_DIM) for n in listed("sections", sections, 3, 3))
+    counts = tuple(
+        check_int("each of sections", n, 0, MAX_HEAD_DIM) for n in check_list("sections", sections, 3, 3)
+    )
     if sum(counts) != pairs:
         raise ValueError(
             f"sections {counts} do not add up: {sum(counts)} pairs given, "

@@ -8,13 +8,13 @@ from numbers import Integral, Real
 MAX_HEAD_DIM = 2048
 
 
-def whole(name: str, value: object, low: int, high: int) -> int:
+def check_int(name: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise ValueError(f"{name} must be an integer from {low} to {high}; got {value!r}")
     return int(value)
 
 
-def finite(name: str, value: object, *, above: float | None = None) -> float:
+def check_float(name: str, value: object, *, above: float | None = None) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not _is_finite(value):
         raise ValueError(f"{name} must be a finite number; got {value!r}")
     if above is not None and float(value) <= above:
@@ -22,7 +22,7 @@ def finite(name: str, value: object, *, above: float | None = None) -> float:
     return float(value)
 
 
-def listed(name: str, values: object, low: int, high: int) -> list[object]:
+def check_list(name: str, values: object, low: int, high: int) -> list[object]:
     """Read `low` to `high` items, and no further into an endless iterable."""
     count = f"{low}" if low == high else f"{low} to {high}"
     if isinstance(values, str | bytes | dict | set) or not isinstance(values, Iterable):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import get_args
 
-from mrope.spec.numbers import MAX_HEAD_DIM, finite, listed
-from mrope.spec.stretch import Stretch, check_length
+from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_list
+from mrope.spec.stretch import DynamicScaling, check_length
 
 Slot = tuple[int, int]  # A pair's place in its frequency table, fastest first, and that table's size.
 
@@ -31,12 +31,12 @@ class YaRN:
     def __post_init__(self) -> None:
         _check_factor(self.factor)
         check_length(self.original_length)
-        if finite("beta_fast", self.beta_fast) < finite("beta_slow", self.beta_slow, above=0):
+        if check_float("beta_fast", self.beta_fast) < check_float("beta_slow", self.beta_slow, above=0):
             raise ValueError(f"beta_fast must be at least beta_slow ({self.beta_slow}); got {self.beta_fast}")
         if not isinstance(self.truncate, bool):
             raise ValueError(f"truncate must be True or False; got {self.truncate!r}")
         if self.amplitude is not None:
-            finite("amplitude", self.amplitude, above=0)
+            check_float("amplitude", self.amplitude, above=0)
 
     def multipliers(self, pairs: int, base: float) -> list[float]:
         """What each frequency of a table of `pairs` is multiplied by."""
@@ -76,7 +76,7 @@ class Llama3:
     def __post_init__(self) -> None:
         _check_factor(self.factor)
         check_length(self.original_length)
-        finite("high_turns", self.high_turns, above=finite("low_turns", self.low_turns, above=0))
+        check_float("high_turns", self.high_turns, above=check_float("low_turns", self.low_turns, above=0))
 
     def multipliers(self, pairs: int, base: float) -> list[float]:
         turns = (self.original_length * base ** (-pair / pairs) / math.tau for pair in range(pairs))
@@ -92,7 +92,7 @@ class Proportional:
     factor: float = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 <= finite("share", self.share) <= 1:
+        if not 0 <= check_float("share", self.share) <= 1:
             raise ValueError(f"share must be from 0 to 1; got {self.share!r}")
         _check_factor(self.factor)
 
@@ -114,9 +114,9 @@ class Dynamic:
     def multipliers(self, pairs: int, base: float) -> list[float]:
         return [1.0] * pairs
 
-    def stretch(self, slots: Sequence[Slot]) -> Stretch:
+    def stretch(self, slots: Sequence[Slot]) -> DynamicScaling:
         powers = tuple(pair / max(pairs - 1, 1) for pair, pairs in slots)
-        return Stretch(self.original_length, self.factor, (1.0,) * len(slots), powers)
+        return DynamicScaling(self.original_length, self.factor, (1.0,) * len(slots), powers)
 
 
 @dataclass(frozen=True)
@@ -129,20 +129,20 @@ class LongRoPE:
     amplitude: float = 1.0
 
     def __post_init__(self) -> None:
-        count = len(listed("short_factors", self.short_factors, 1, MAX_HEAD_DIM // 2))
+        count = len(check_list("short_factors", self.short_factors, 1, MAX_HEAD_DIM // 2))
         for name in ("short_factors", "long_factors"):
-            factors = listed(name, getattr(self, name), count, count)
-            vars(self)[name] = tuple(finite(f"each of {name}", factor, above=0) for factor in factors)
+            factors = check_list(name, getattr(self, name), count, count)
+            vars(self)[name] = tuple(check_float(f"each of {name}", factor, above=0) for factor in factors)
         check_length(self.original_length)
-        finite("amplitude", self.amplitude, above=0)
+        check_float("amplitude", self.amplitude, above=0)
 
     def multipliers(self, pairs: int, base: float) -> list[float]:
-        listed("short_factors, one for each pair,", self.short_factors, pairs, pairs)
+        check_list("short_factors, one for each pair,", self.short_factors, pairs, pairs)
         return [1 / factor for factor in self.short_factors]
 
-    def stretch(self, slots: Sequence[Slot]) -> Stretch:
+    def stretch(self, slots: Sequence[Slot]) -> DynamicScaling:
         jumps = tuple(self.short_factors[pair] / self.long_factors[pair] for pair, _ in slots)
-        return Stretch(self.original_length, 0.0, jumps, (0.0,) * len(slots))
+        return DynamicScaling(self.original_length, 0.0, jumps, (0.0,) * len(slots))
 
 
 Scaling = YaRN | Linear | Llama3 | Proportional | Dynamic | LongRoPE
@@ -150,9 +150,9 @@ Scaling = YaRN | Linear | Llama3 | Proportional | Dynamic | LongRoPE
 
 def scaled_table(
     slots: Sequence[Slot], base: float, scaling: Scaling | None
-) -> tuple[list[float], float, Stretch | None]:
+) -> tuple[list[float], float, DynamicScaling | None]:
     """The slots' radians per step, the amplitude, and how a call's length changes the former."""
-    base = finite("base", base, above=1)
+    base = check_float("base", base, above=1)
     if scaling is not None and not isinstance(scaling, Scaling):
         kinds = ", ".join(f"mrope.{kind.__name__}" for kind in get_args(Scaling))
         raise ValueError(f"scaling must be None or one of {kinds}; got {scaling!r}")
@@ -165,7 +165,7 @@ def scaled_table(
 
 
 def _check_factor(factor: float) -> None:
-    if finite("factor", factor) < 1:
+    if check_float("factor", factor) < 1:
         raise ValueError(f"factor must be at least 1; got {factor!r}")
 
 

@@ -11,7 +11,7 @@ from mrope.analysis.layout import letters
 from mrope.positions.segments import Video, place
 from mrope.schemes import Scheme
 from mrope.spec import AXIS_NAMES, Spec
-from mrope.spec.numbers import listed, whole
+from mrope.spec.numbers import check_int, check_list
 from mrope.study.encodings import ROTATIONS, Layouts, layout_of, read_schemes
 from mrope.study.tasks import Array
 
@@ -36,8 +36,10 @@ def contrast(
     All keys are one vector of ones, and the query is the key in the middle of the last frame. Its rivals are
     the keys that differ from it in frame alone (t), in row alone (h) or in column alone (w).
     """
-    counts = [whole("each of frames", n, 2, MAX_FRAMES) for n in listed("frames", frames, 1, MAX_LENGTHS)]
-    side = whole("side", side, 2, MAX_SIDE)
+    counts = [
+        check_int("each of frames", n, 2, MAX_FRAMES) for n in check_list("frames", frames, 1, MAX_LENGTHS)
+    ]
+    side = check_int("side", side, 2, MAX_SIDE)
     check_size(max(counts) * (side**2 + _TIMESTAMP_TOKENS))
     contrasts: dict[str, dict[str, dict[int, Contrast]]] = {}
     for name, scheme in read_schemes(layouts)[0].items():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mrope.analysis.bench import read_device
 from mrope.analysis.files import FilePath
-from mrope.spec.numbers import whole
+from mrope.spec.numbers import check_int
 from mrope.study.encodings import BUILT_IN, Layouts, read_encodings
 from mrope.study.folder import add_to_folder
 from mrope.study.results import MAX_SEED, Results, Settings
@@ -53,13 +53,13 @@ def run_study(
     if not isinstance(tasks, list | tuple) or not tasks or any(task not in list(TASKS) for task in tasks):
         raise ValueError(f"tasks must be a list of some of {', '.join(TASKS)}; got {tasks!r:.80}")
     usual = PRESETS[preset]
-    steps = whole("steps", usual.steps if steps is None else steps, 1, MAX_STEPS)
-    seeds = whole("seeds", usual.seeds if seeds is None else seeds, 1, MAX_SEEDS)
-    seed = whole("seed", seed, 0, MAX_SEED - MAX_SEEDS)
+    steps = check_int("steps", usual.steps if steps is None else steps, 1, MAX_STEPS)
+    seeds = check_int("seeds", usual.seeds if seeds is None else seeds, 1, MAX_SEEDS)
+    seed = check_int("seed", seed, 0, MAX_SEED - MAX_SEEDS)
     device = str(read_device(device))
     if workers is None:
         workers = min(count_cores(), _DEFAULT_WORKERS) if device == "cpu" else 1
-    workers = whole("workers", workers, 1, MAX_WORKERS)
+    workers = check_int("workers", workers, 1, MAX_WORKERS)
     encodings, heads, head_dim = read_encodings(layouts)
 
     settings = Settings(steps, usual.test_videos, heads, head_dim)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mrope.spec.numbers import finite, whole
+from mrope.spec.numbers import check_float, check_int
 from mrope.study.encodings import MAX_LAYOUTS
 from mrope.study.tasks import TASKS, TESTS
 
@@ -133,8 +133,8 @@ def _student(freedom: int) -> float:
 def _checked(run: Run, layouts: dict[str, Any]) -> Run:
     if run.task not in TASKS or run.layout not in layouts:
         raise ValueError("a run names an unknown task or layout")
-    whole("seed", run.seed, 0, MAX_SEED)
-    finite("seconds", run.seconds)
-    if not all(0 <= finite("accuracy", run.accuracy[test]) <= 1 for test in TESTS):
+    check_int("seed", run.seed, 0, MAX_SEED)
+    check_float("seconds", run.seconds)
+    if not all(0 <= check_float("accuracy", run.accuracy[test]) <= 1 for test in TESTS):
         raise ValueError("an accuracy is not from 0 to 1")
     return run
