@@ -1,22 +1,38 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+NEWEST_PYTHON ?= 3.15
+OLDEST_PYTHON ?= 3.11
 
-.PHONY: demo test stress bench gpu
+.PHONY: demo test test-newest test-oldest stress bench gpu
 
-demo: .venv/has-demo
+demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.demo $(ARGS)
 
 # Idle threads that spin would take the cores from the other test processes.
-test: .venv/has-dev
+test: $(VENV)/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
-stress: .venv/has-dev
+# Both need micromamba, which gets Python and uv from conda-forge.
+test-newest: .venv-newest/bin/uv
+	$< pip install --quiet --python .venv-newest --upgrade --editable '.[dev]'
+	touch .venv-newest/has-demo .venv-newest/has-dev
+	$(MAKE) demo test VENV=.venv-newest
+
+# The second install adds the test tools, and leaves the versions of the first alone.
+test-oldest: .venv-oldest/bin/uv
+	$< pip install --quiet --python .venv-oldest --upgrade --resolution lowest-direct --editable '.[all]'
+	$< pip install --quiet --python .venv-oldest --editable '.[dev]'
+	touch .venv-oldest/has-demo .venv-oldest/has-dev
+	$(MAKE) demo test VENV=.venv-oldest
+
+stress: $(VENV)/has-dev
 	$(BIN)/python -m tests.stress
 
-bench: .venv/has-dev
+bench: $(VENV)/has-dev
 	for name in cpu shapes calls table layouts positions model packing streaming cli; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
@@ -28,8 +44,14 @@ gpu:
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/has-%: pyproject.toml | $(BIN)/pip
+$(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
+
+.venv-newest/bin/uv:
+	micromamba create --quiet --yes --prefix ./.venv-newest --channel conda-forge python=$(NEWEST_PYTHON) pip uv
+
+.venv-oldest/bin/uv:
+	micromamba create --quiet --yes --prefix ./.venv-oldest --channel conda-forge python=$(OLDEST_PYTHON) pip uv
