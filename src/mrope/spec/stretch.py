@@ -33,7 +33,7 @@ class DynamicScaling:
 
 
 def stretched(length: Any, original_length: int, factor: float, jump: Any, power: Any) -> Any:
-    """`DynamicScaling`'s multiplier. It has no branch, so that it serves numbers and a device's tensors alike."""
+    """The multiplier. It has no branch, so that it serves numbers and a device's tensors alike."""
     beyond = length > original_length
     growth = 1 + beyond * (length / original_length - 1) * factor
     return jump**beyond / growth**power

@@ -109,7 +109,7 @@ def count_rows(ids: Tensor) -> int:
 
 @runs_while_tracing
 def decode_angles(angles: str, id_rows: int) -> tuple[list[int], list[float], float, list[Any] | None]:
-    """Each pair's row in ids of `id_rows` rows, its turns per step, the amplitude and `DynamicScaling`'s fields."""
+    """Each pair's row in ids of `id_rows` rows, its turns per step, the amplitude and the scaling."""
     axes, turns, amplitude, stretch = json.loads(angles)
     present = [0, 1, 2] if id_rows == 3 else sorted(set(axes))
     return [present.index(axis) for axis in axes], turns, amplitude, stretch
