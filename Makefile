@@ -24,7 +24,7 @@ test-newest: .venv-newest/bin/uv
 
 # The second install adds the test tools, and leaves the versions of the first alone.
 test-oldest: .venv-oldest/bin/uv
-	$< pip install --quiet --python .venv-oldest --upgrade --resolution lowest-direct --editable '.[all]'
+	$< pip install --quiet --python .venv-oldest --upgrade --resolution lowest-direct --editable '.[hf,plot]'
 	$< pip install --quiet --python .venv-oldest --editable '.[dev]'
 	touch .venv-oldest/has-demo .venv-oldest/has-dev
 	$(MAKE) demo test VENV=.venv-oldest
