@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mrope import Rope, Spec
-from mrope.rotary import kernels
+from mrope.rotary import internals, kernels
 from mrope.rotary.kernels import gpu
 from tests.rotary.oracle import QWEN3_VL, make, make_norm
 
@@ -114,8 +114,8 @@ def main(arch):
     report, card = [], AbsentCard(arch)
     triton.runtime.driver.set_active(card)
     kernels.select = lambda device, dtype: gpu
-    torch._C._cuda_getDevice = lambda: -1  # The index that `Kernel` gives these CPU tensors.
-    torch._C._cuda_getCurrentRawStream = lambda index: STREAM
+    internals.current_cuda_device = lambda: -1  # The index that `Kernel` gives these CPU tensors.
+    internals.current_cuda_stream = lambda index: STREAM
     for name, case in CASES.items():
         for calls in zip(*(calls_of(*case, tokens) for tokens in TOKENS), strict=True):
             card.launches.clear()

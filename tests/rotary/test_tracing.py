@@ -1,6 +1,5 @@
 """`Rope` under torch.compile, export and other tracers."""
 
-import onnxruntime
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -150,6 +149,7 @@ def test_export_holds_only_standard_operators(strict):
 
 
 def test_onnx_runtime_gives_the_same_numbers():
+    onnxruntime = pytest.importorskip("onnxruntime", reason="it has no wheels for the newest Python")
     layer = Layer(EXPORTED).eval()
     model = torch.onnx.export(export(layer), verbose=False).model_proto
     session = onnxruntime.InferenceSession(model.SerializeToString())
@@ -160,8 +160,13 @@ def test_onnx_runtime_gives_the_same_numbers():
     layer.check(run, 9)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [lambda f, inputs: make_fx(f)(*inputs), torch.jit.trace], ids=["fx", "jit"])
-def test_tracers_that_run_on_real_tensors_record_the_rotation(trace):
+def test_make_fx_records_the_rotation():
     layer = Layer(SMALL)
-    layer.check(trace(layer, make(SMALL)), 5)
+    layer.check(make_fx(layer)(*make(SMALL)), 5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript tracer")
+def test_jit_trace_records_the_rotation():
+    layer = Layer(SMALL)
+    layer.check(torch.jit.trace(layer, make(SMALL)), 5)

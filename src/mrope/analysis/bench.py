@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch._dynamo.exc import TorchDynamoException
 
 from mrope.analysis.checkpoints import Checkpoint, find_checkpoint
 from mrope.analysis.layout import spec_of
@@ -12,6 +11,7 @@ from mrope.analysis.timing import Work, race, wall_clock
 from mrope.analysis.words import cause_of, counted
 from mrope.analysis.workload import Workload, work_name
 from mrope.rotary import Rope
+from mrope.rotary.internals import compile_error
 from mrope.spec import Spec
 from mrope.spec.numbers import check_float, check_int, check_list
 
@@ -154,7 +154,7 @@ def _prepared(workload: Workload, name: str) -> Work:
         return workload.work(getattr(workload, name)())
     except torch.OutOfMemoryError as error:
         raise ValueError(f"{workload.tokens:,} tokens do not fit in the device's free memory") from error
-    except TorchDynamoException as error:
+    except compile_error() as error:
         raise ValueError(
             "torch.compile does not work here; leave it out with --no-compiled (compiled=False in Python) "
             f"({cause_of(error)})"

@@ -4,14 +4,16 @@ import sys
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
 from torch.compiler import is_dynamo_compiling
 
-from mrope.rotary import eager, operators
+from mrope.rotary import eager, internals, operators
 from mrope.rotary.checks import NAMES, check_dense, check_heads, check_rotation
 from mrope.rotary.kernels import reference
 from mrope.rotary.kernels.contract import Rotation, Tensors
+
+# TorchScript is on its way out of torch.
+_is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def tabulate(ids: Tensor, angles: str, double: bool) -> Tensor:
@@ -43,7 +45,7 @@ def rotate(inputs: Tensors, how: Rotation, inplace: bool) -> tuple[Tensor, Tenso
             if x.requires_grad:
                 if inplace:
                     return _overwrite(inputs, how)
-                return _apply(plan, *inputs)  # type: ignore[no-any-return]
+                return _Rotate.apply(plan, *inputs)  # type: ignore[no-any-return]
     if inplace:
         torch.autograd.graph.increment_version(inputs[:2])
     return plan.run(inputs)  # type: ignore[return-value]
@@ -61,22 +63,19 @@ def rotate_keys(k: Tensor, table: Tensor, how: Rotation) -> Tensor:
 
 def _is_observed() -> bool:
     """Whether a compiler, tracer or transform is watching. It would not see a write through a pointer."""
-    return is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0 or _is_transformed()
+    return is_dynamo_compiling() or internals.count_dispatch_modes() > 0 or _is_transformed()
 
 
 def _is_transformed() -> bool:
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-    )
+    return internals.in_func_transform() or internals.in_forward_ad() or _is_jit_tracing()
 
 
 def _needs_standard_ops() -> bool:
-    # Not is_exporting(), which torch 2.11 also answers with True inside torch.compile.
-    if torch.compiler._is_exporting_flag:
-        return True
-    return torch._C._are_functorch_transforms_active() if is_dynamo_compiling() else _is_transformed()
+    if is_dynamo_compiling():
+        from mrope.rotary import traced
+
+        return traced.is_exporting() or internals.in_func_transform()
+    return torch.compiler.is_exporting() or _is_transformed()
 
 
 def _is_sharded(x: Tensor) -> bool:
@@ -136,7 +135,3 @@ class _Rotate(torch.autograd.Function):
         else:
             results = plan.run(inputs)
         return None, results[0], results[1], None, results[2], results[3]
-
-
-# Function.apply spends microseconds on torch.func, which `rotate` has already ruled out.
-_apply = super(torch.autograd.Function, _Rotate).apply

@@ -8,7 +8,7 @@ from torch import Tensor
 from mrope.rotary import eager
 from mrope.rotary.checks import check_ids
 from mrope.rotary.kernels import reference
-from mrope.rotary.kernels.contract import Rotation, Tensors, count_rows, decode_angles, runs_while_tracing
+from mrope.rotary.kernels.contract import Rotation, Tensors, count_rows, decode_angles
 
 _OPTIONS = ", ".join(f"{kind.__name__} {name}" for name, kind in Rotation.__annotations__.items())
 # Up to these sizes, calling an operator costs more than the kernel gains on fused code.
@@ -24,14 +24,10 @@ _library.define(
 
 def tabulate(ids: Tensor, angles: str) -> Tensor:
     if torch.compiler.is_dynamo_compiling() and ids.device.type in _HAVE_KERNELS:
-        _make_constants(angles, count_rows(ids), ids.device)
+        from mrope.rotary import traced
+
+        traced.make_constants(angles, count_rows(ids), ids.device)
     return torch.ops.mrope.tabulate.default(ids, angles)  # type: ignore[no-any-return]
-
-
-@runs_while_tracing
-def _make_constants(angles: str, id_rows: int, device: torch.device) -> None:
-    """Under "reduce-overhead", a graph's first run fails if it allocates a tensor that is then kept."""
-    eager.constants(angles, id_rows, device)
 
 
 def rotate(inputs: Tensors, how: Rotation) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,9 @@ _SMALLEST_COMPANION_BYTES = 1 << 20
 _MARKED_BYTES = 32 << 20
 _LARGEST_KEPT_BYTES = 512 << 20
 _HUGE_PAGE_BYTES = 2 << 20
-_ON_LINUX = hasattr(mmap, "MADV_HUGEPAGE") and hasattr(mmap, "MADV_FREE")
+_ON_LINUX = hasattr(mmap, "MADV_HUGEPAGE")
+# A Python built against old headers, such as conda-forge's, lacks the name. Linux has had it since 4.5.
+_MADV_FREE = getattr(mmap, "MADV_FREE", 8)
 # q, k and their gradients. Its methods are atomic, so threads and finalizers need no lock.
 _idle: deque[mmap.mmap] = deque(maxlen=4)
 
@@ -66,5 +68,5 @@ def _give_back(block: mmap.mmap) -> None:
     if len(block) <= _LARGEST_KEPT_BYTES:
         with suppress(OSError):  # a block that the system could not take back is not kept
             if len(block) >= _MARKED_BYTES:
-                block.madvise(mmap.MADV_FREE)
+                block.madvise(_MADV_FREE)
             _idle.append(block)

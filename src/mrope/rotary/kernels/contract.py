@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from torch import Tensor
 from mrope.spec import AXIS_NAMES, UNROTATED, Spec
 
 Tensors = tuple[Tensor, ...]
-Function = TypeVar("Function", bound=Callable[..., object])
 
 # launch(inputs, outputs) does one of three jobs:
 #   rotate          (q, k, table)                                     -> (q, k)
@@ -84,12 +83,6 @@ class Backend(Protocol):
         """Fill `table` from `[rows, batch, seq]` ids. `rates` has each pair's turns per step, then row."""
 
 
-def runs_while_tracing(function: Function) -> Function:
-    """What `torch.compiler.assume_constant_result` does, without its second of imports."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
 def encode_angles(spec: Spec, amplitude: float) -> str:
     """All that a table depends on but the ids. As a string it passes through compilers as one constant."""
     axes, turns = list(spec.axes), [frequency / math.tau for frequency in spec.frequencies]
@@ -107,9 +100,12 @@ def count_rows(ids: Tensor) -> int:
     return 3 if ids.shape[0] == 3 else 2 if ids.shape[0] == 2 else 1
 
 
-@runs_while_tracing
 def decode_angles(angles: str, id_rows: int) -> tuple[list[int], list[float], float, list[Any] | None]:
     """Each pair's row in ids of `id_rows` rows, its turns per step, the amplitude and the scaling."""
+    if torch.compiler.is_dynamo_compiling():
+        from mrope.rotary import traced
+
+        return traced.decode_angles(angles, id_rows)  # type: ignore[no-any-return]
     axes, turns, amplitude, stretch = json.loads(angles)
     present = [0, 1, 2] if id_rows == 3 else sorted(set(axes))
     return [present.index(axis) for axis in axes], turns, amplitude, stretch

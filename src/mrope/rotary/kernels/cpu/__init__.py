@@ -6,9 +6,10 @@ import struct
 import torch
 from torch import Tensor
 
+from mrope.rotary.internals import numba_target
 from mrope.rotary.kernels.contract import Job, Launch, Tensors
 from mrope.rotary.kernels.cpu import host, loops, simd
-from mrope.rotary.kernels.cpu.compiler import compile_variant, target
+from mrope.rotary.kernels.cpu.compiler import compile_variant
 
 NAME = "numba"
 _KINDS = {torch.float32: simd.FLOAT32, torch.bfloat16: simd.BFLOAT16, torch.float16: simd.FLOAT16}
@@ -22,8 +23,8 @@ _ADDRESSES = {3: struct.Struct("3q 32x 2q 24x"), 5: struct.Struct("5q 16x 2q 24x
 
 def supports(dtype: torch.dtype) -> bool:
     """Without F16C, x86 code would convert float16 through a library function that Numba cannot link."""
-    triple, _, features = target()
-    return dtype != torch.float16 or not triple.startswith("x86") or "+f16c" in features
+    triple, _, features = numba_target()
+    return dtype != torch.float16 or triple.startswith(("aarch64", "arm64")) or "+f16c" in features
 
 
 def prepare(job: Job) -> Launch:

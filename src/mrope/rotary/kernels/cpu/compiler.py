@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 import numba
-from numba.core.registry import cpu_target
 
+from mrope.rotary.internals import numba_target
 from mrope.rotary.kernels.cpu import loops, simd
 
 CFunction = Callable[[bytes], None]
@@ -17,18 +17,15 @@ _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _loaded: list[Any] = []
 
 
-def target() -> tuple[str, str, str]:
-    """The triple, processor and features that Numba compiles for."""
-    return cpu_target.target_context.codegen().magic_tuple()  # type: ignore[no-any-return]
-
-
 @cache
 def compile_variant(make_source: Callable[..., loops.Source], *constants: int) -> CFunction:
     source = make_source(*constants)
     # Numba names cache files and symbols after the function, and watches only the file that defines it.
     # Under one name, two processes that saved different variants at once could each load the other's.
     with open(simd.__file__, "rb") as helpers:
-        identity = hashlib.sha256(helpers.read() + repr((constants, target())).encode()).hexdigest()[:24]
+        identity = hashlib.sha256(helpers.read() + repr((constants, numba_target())).encode()).hexdigest()[
+            :24
+        ]
     source.__name__ = source.__qualname__ = f"{make_source.__name__}_{identity}"
     try:
         compiled = _compile(source, cache=True)

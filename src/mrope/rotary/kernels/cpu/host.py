@@ -6,6 +6,7 @@ import struct
 
 import torch
 
+from mrope.rotary.internals import torch_library
 from mrope.rotary.kernels.cpu.compiler import CFunction
 
 # A kernel's record starts with the functions that give a thread its number and the size of its team.
@@ -13,9 +14,9 @@ _ALONE = struct.pack("2q", 0, 0)
 
 # PyTorch's own OpenMP threads are already awake. A second pool would compete with them for the cores, and
 # Numba's changes torch.get_num_threads() and kills forked children.
-_runtime = ctypes.CDLL(torch._C.__file__)
+_runtime = torch_library()
 _team: bytes | None = None
-if hasattr(_runtime, "GOMP_parallel"):
+if _runtime and hasattr(_runtime, "GOMP_parallel"):
     _runtime.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
     _runtime.GOMP_parallel.restype = None
     _functions = (_runtime.omp_get_thread_num, _runtime.omp_get_num_threads)
@@ -31,7 +32,7 @@ if hasattr(_runtime, "GOMP_parallel"):
 
 def run(kernel: CFunction, record: bytes, parts: int) -> None:
     """Run `kernel` on work that can be cut into `parts`. The GIL is released meanwhile."""
-    if parts > 1 and _team and (threads := torch.get_num_threads()) > 1:
+    if parts > 1 and _runtime and _team and (threads := torch.get_num_threads()) > 1:
         # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
         _runtime.GOMP_parallel(kernel, _team + record, threads, 0)
     else:

@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from mrope.rotary import internals
 from mrope.rotary.kernels.contract import Job, Launch, Tensors
 from mrope.rotary.kernels.gpu import device
 
@@ -32,10 +33,8 @@ class Kernel:
     def __call__(self, *tensors: Tensor | None) -> None:
         addresses = [0 if x is None else x.data_ptr() for x in tensors]
         aligned = math.gcd(*addresses) % _VECTOR_BYTES == 0
-        if self._compiled and aligned and torch._C._cuda_getDevice() == self._index:
-            self._compiled(
-                *addresses, *self.arguments, stream=torch._C._cuda_getCurrentRawStream(self._index)
-            )
+        if self._compiled and aligned and internals.current_cuda_device() == self._index:
+            self._compiled(*addresses, *self.arguments, stream=internals.current_cuda_stream(self._index))
             return
         grid = (self.programs, 1, 1)
         with torch.cuda.device(self._index):

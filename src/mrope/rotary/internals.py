@@ -1,0 +1,76 @@
+"""Every private name of torch and Numba that the package reads.
+
+Each has a fallback that is slower and gives the same results, for a release in which the name is gone.
+"""
+
+import ctypes
+import importlib
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+
+def _find(module: str, name: str, fallback: Any) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        return fallback
+
+
+def _assume_so() -> bool:
+    return True
+
+
+# Whoever cannot tell whether a mode or a transform is active must act as if it were.
+count_dispatch_modes: Callable[[], int] = _find("torch._C", "_len_torch_dispatch_stack", _assume_so)
+in_func_transform: Callable[[], bool] = _find("torch._C", "_are_functorch_transforms_active", _assume_so)
+_HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+
+
+def in_forward_ad() -> bool:
+    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
+
+
+current_cuda_device: Callable[[], int] = _find("torch._C", "_cuda_getDevice", torch.cuda.current_device)
+current_cuda_stream: Callable[[int], int] = _find(
+    "torch._C", "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+_has_global_hooks = _find("torch.nn.modules.module", "_has_any_global_hook", _assume_so)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` would run a forward or backward hook, its own or a global one."""
+    try:
+        if module._forward_hooks or module._forward_pre_hooks:
+            return True
+        if module._backward_hooks or module._backward_pre_hooks:
+            return True
+    except AttributeError:
+        return True
+    return bool(_has_global_hooks())
+
+
+def compile_error() -> type[Exception]:
+    """What `torch.compile` raises when it fails. Looking it up takes a second of imports."""
+    return _find("torch._dynamo.exc", "TorchDynamoException", RuntimeError)  # type: ignore[no-any-return]
+
+
+def torch_library() -> ctypes.CDLL | None:
+    """A handle that finds the symbols of the libraries that torch links, OpenMP among them."""
+    path = _find("torch._C", "__file__", None)
+    return ctypes.CDLL(path) if path else None
+
+
+def numba_target() -> tuple[str, str, str]:
+    """The triple, processor and features that Numba compiles for. The fallback claims no features."""
+    try:
+        target = _find("numba.core.registry", "cpu_target", None)
+        triple, processor, features = target.target_context.codegen().magic_tuple()
+    except (AttributeError, TypeError, ValueError):
+        return platform.machine(), "", ""
+    return triple, processor, features
