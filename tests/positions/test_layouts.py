@@ -157,3 +157,15 @@ def test_fractions_survive_serving():
 def test_refusals(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_float64_positions_stay_on_the_host_beside_mps(monkeypatch):
+    batch = make_batch("qwen2-vl", [[2, Picture(4, 6), 1]])
+    circle = QWEN2.variant("circlerope")
+    expected = circle.positions(batch)
+    monkeypatch.setattr("mrope.positions.batch.device_of", lambda tokens: torch.device("mps"))
+    for positions in (circle.positions(batch), expected.to("mps")):
+        assert positions.ids.dtype == torch.float64
+        assert torch.equal(positions.ids, expected.ids)
+        assert positions.next.is_cpu
+    assert expected.to("meta").ids.is_meta

@@ -40,9 +40,14 @@ def to_indices(name: str, value: object, high: int) -> Array:
     return array.astype(np.int64)
 
 
-def to_tensor(array: Array, device: torch.device) -> torch.Tensor:
+def to_tensor(array: Array, device: torch.device | str) -> torch.Tensor:
     tensor = torch.from_numpy(array)
     return tensor if device == CPU else tensor.to(device)
+
+
+def device_for(device: torch.device | str, float64: bool) -> torch.device | str:
+    """Where positions that are meant for `device` go. MPS has no float64, and float32 would move them."""
+    return CPU if float64 and torch.device(device).type == "mps" else device
 
 
 def device_of(value: object) -> torch.device:

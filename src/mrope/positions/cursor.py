@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from mrope.positions.arrays import Array, to_array, to_indices, to_tensor
+from mrope.positions.arrays import Array, device_for, to_array, to_indices, to_tensor
 from mrope.positions.blocks import GRID, Block
 from mrope.positions.layout import Layout
 from mrope.positions.limits import MAX_POSITION
@@ -23,11 +23,12 @@ class Placed(NamedTuple):
         self,
         rows: int,
         columns: int,
-        device: torch.device,
+        device: torch.device | str,
         mask: Array | None = None,
         cu_seqlens: Array | None = None,
     ) -> Positions:
         ids, nexts, deltas = self
+        device = device_for(device, ids.dtype == np.float64)
         return Positions(
             to_tensor(ids.reshape(len(ids), rows, columns), device),
             to_tensor(np.array(nexts, ids.dtype), device),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mrope.positions.arrays import to_array, to_indices, to_tensor
+from mrope.positions.arrays import device_for, to_array, to_indices, to_tensor
 from mrope.positions.limits import MAX_POSITION, MAX_TOKENS, check_total
 from mrope.spec.numbers import check_int
 
@@ -28,6 +28,8 @@ class Positions:
     """int32 `[samples + 1]`: the bounds of packed samples; None unless packed."""
 
     def to(self, device: torch.device | str) -> "Positions":
+        """All parts on `device`. Float64 positions that are sent to MPS go to the host instead."""
+        device = device_for(device, self.ids.dtype == torch.float64)
         parts = {name: part.to(device=device) for name, part in vars(self).items() if part is not None}
         return Positions(**parts)
 
