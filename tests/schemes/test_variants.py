@@ -108,6 +108,10 @@ def test_any_width_keeps_all_the_axes(name):
     ("make", "message"),
     [
         (lambda: QWEN3.variant("grape"), "name must be one of vanilla, .*got 'grape'"),
+        (lambda: QWEN3.variant("chunked", time_step=1), "takes the setting sections; got time_step"),
+        (lambda: QWEN3.variant("interleaved", sections=(16, 24, 24)), "cannot be interleaved"),
+        (lambda: mrope.load("qwen3").variant("interleaved"), "text alone"),
+        (lambda: mrope.load("wan").variant("hope"), "text alone"),
         (lambda: QWEN3.variant("mhrope"), "kv_heads.* from 3 to .*got None"),
         (lambda: QWEN3.variant("mhrope", kv_heads=2), "kv_heads.*got 2"),
         (lambda: QWEN3.variant("hope", delta=2), r"settings \['time_step'\]; got delta"),
@@ -165,3 +169,36 @@ def test_diffusion_tables_equal_complex_multiplication(preset, channels, base):
 def test_differences_in_words(other, lines):
     assert QWEN3.differences(other) == lines
     assert len(other.differences(QWEN3)) == len(lines)
+
+
+@pytest.mark.parametrize(
+    ("preset", "name", "expected"),
+    [
+        ("qwen2-vl", "interleaved", Spec.interleaved(128, (24, 20, 20), base=1e6)),
+        ("qwen3-vl", "chunked", Spec.chunked(128, (16, 24, 24), base=5e6)),
+        ("glm-4.1v", "interleaved", Spec.interleaved(128, (12, 10, 10), rotary_dim=64, pairing="adjacent")),
+        ("qwen3.5", "Chunked", Spec.chunked(256, (8, 12, 12), rotary_dim=64, base=1e7)),
+    ],
+)
+def test_an_allocation_alone_has_the_published_sections(preset, name, expected):
+    model = mrope.load(preset).replace(layout=Layout.reset())
+    assert model.variant(name) == model.replace(text=expected)
+
+
+@pytest.mark.parametrize("name", ["chunked", "interleaved"])
+def test_an_allocation_leaves_a_model_that_has_it_alone(name):
+    allocate = getattr(Spec, name)
+    for scaling in (None, mrope.Proportional(0.8)):
+        model = QWEN3.replace(text=allocate(64, (11, 11, 10), scaling=scaling))
+        assert model.variant(name) == model
+    model = QWEN3.replace(text=allocate(64, (11, 11, 10)))
+    assert model.variant(name, sections=(20, 7, 5)).text == allocate(64, (20, 7, 5))
+
+
+@pytest.mark.parametrize("name", ["chunked", "interleaved"])
+def test_an_allocation_replaces_any_other_at_any_width(name):
+    for pairs in range(4, 70):
+        for text in (Spec.plain(2 * pairs), Spec.by_head(2 * pairs, "thw")):
+            dealt = QWEN3.replace(text=text).variant(name).text
+            assert dealt.axes_read == "thw"
+            assert dealt == getattr(Spec, name)(2 * pairs, [dealt.axes.count(axis) for axis in range(3)])

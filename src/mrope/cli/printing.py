@@ -4,11 +4,11 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 
 from rich.console import Console, Group
 
 from mrope.analysis.words import printable
+from mrope.schemes.writing import json_fields
 
 
 def console(stderr: bool = False) -> Console:
@@ -20,7 +20,7 @@ def show(result: object) -> None:
     if isinstance(result, Group):
         console().print(result)
     else:
-        print(json.dumps(result, indent=2, default=asdict, allow_nan=False), flush=True)
+        print(json.dumps(result, indent=2, default=json_fields, allow_nan=False), flush=True)
 
 
 @contextmanager

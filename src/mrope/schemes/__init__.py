@@ -2,5 +2,6 @@
 
 from mrope.schemes.scheme import Scheme
 from mrope.schemes.sources import load
+from mrope.schemes.stock import stock_settings
 
-__all__ = ["Scheme", "load"]
+__all__ = ["Scheme", "load", "stock_settings"]

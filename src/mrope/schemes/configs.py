@@ -1,6 +1,7 @@
 """A transformers config, in any of its spellings, as a `Scheme`."""
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any, TypeVar
 
 from mrope.positions.rule import Rule
@@ -15,28 +16,41 @@ Part = TypeVar("Part", Decoder, Tower)
 
 
 def read_config(config: Config) -> Scheme:
-    name = config.get("model_type")
-    if isinstance(name, str):
-        if decoder := TEXT_FAMILIES.get(name) or DECODERS.get(name):
-            return Scheme(_text_spec(decoder, config))
-        if f"{name}_thinker" in THINKERS:
-            return _read_family(FAMILIES[name], read_section(config, "thinker_config"))
-        if family := FAMILIES.get(name) or THINKERS.get(name):
-            return _read_family(family, config)
-    raise ValueError(f"model_type must be one of {', '.join([*TEXT_FAMILIES, *FAMILIES])}; got {name!r}")
-
-
-def _read_family(family: Family, config: Config) -> Scheme:
-    decoder, tower = family.decoder, family.tower
-    if "text_config" in family.borrows:
-        decoder = _borrowed(config, "text_config", DECODERS, decoder)
+    decoder, path = find_decoder(config)
+    text = _text_spec(decoder, reduce(read_section, path, config))
+    family = _find_family(config)
+    if family is None:
+        return Scheme(text)
+    if path[:1] == ("thinker_config",):
+        config = read_section(config, "thinker_config")
+    tower = family.tower
     if "vision_config" in family.borrows:
         tower = _borrowed(config, "vision_config", TOWERS, tower)
-    flat = family.may_be_flat and config.get("text_config") is None
-    text = _text_spec(decoder, config if flat else read_section(config, "text_config"))
     vision = {**tower.defaults, **read_section(config, "vision_config")}
     rule = _rule(family, tower, config, vision)
     return Scheme(text, _vision_spec(tower, vision) if tower.rotates else None, rule)
+
+
+def find_decoder(config: Config) -> tuple[Decoder, tuple[str, ...]]:
+    """The language model's row, and the keys that lead from `config` to its settings."""
+    family, name = _find_family(config), config["model_type"]
+    if family is None:
+        return TEXT_FAMILIES.get(name) or DECODERS[name], ()
+    if f"{name}_thinker" in THINKERS:
+        return family.decoder, ("thinker_config", "text_config")
+    if family.may_be_flat and config.get("text_config") is None:
+        return family.decoder, ()
+    if "text_config" in family.borrows:
+        return _borrowed(config, "text_config", DECODERS, family.decoder), ("text_config",)
+    return family.decoder, ("text_config",)
+
+
+def _find_family(config: Config) -> Family | None:
+    """None for a language model on its own."""
+    name = config.get("model_type")
+    if not isinstance(name, str) or name not in {*TEXT_FAMILIES, *DECODERS, *FAMILIES, *THINKERS}:
+        raise ValueError(f"model_type must be one of {', '.join([*TEXT_FAMILIES, *FAMILIES])}; got {name!r}")
+    return FAMILIES.get(name) or THINKERS.get(name)
 
 
 def _borrowed(config: Config, key: str, known: Mapping[str, Part], default: Part) -> Part:

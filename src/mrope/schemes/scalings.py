@@ -77,3 +77,43 @@ SCALINGS: dict[str, Callable[[Config, Config], Scaling]] = {
     "proportional": _proportional,
     "yarn": _yarn,
 }
+
+
+def write_scaling(scaling: Scaling | None) -> dict[str, Any]:
+    """The rotary settings that stand for a scaling. `Dynamic` has its length elsewhere in a config."""
+    settings: dict[str, Any]
+    match scaling:
+        case None:
+            return {"rope_type": "default"}
+        case Linear():
+            settings = {"rope_type": "linear"}
+        case Dynamic():
+            settings = {"rope_type": "dynamic"}
+        case Proportional():
+            settings = {"rope_type": "proportional", "partial_rotary_factor": float(scaling.share)}
+        case Llama3():
+            settings = {
+                "rope_type": "llama3",
+                _ORIGINAL: int(scaling.original_length),
+                "low_freq_factor": float(scaling.low_turns),
+                "high_freq_factor": float(scaling.high_turns),
+            }
+        case YaRN():
+            settings = {"rope_type": "yarn", _ORIGINAL: int(scaling.original_length)}
+            for name in ("beta_fast", "beta_slow"):
+                if getattr(scaling, name) != getattr(YaRN, name):
+                    settings[name] = float(getattr(scaling, name))
+            if not scaling.truncate:
+                settings["truncate"] = False
+            if scaling.amplitude is not None:
+                settings["attention_factor"] = float(scaling.amplitude)
+        case LongRoPE():
+            return {
+                "rope_type": "longrope",
+                _ORIGINAL: int(scaling.original_length),
+                "short_factor": list(scaling.short_factors),
+                "long_factor": list(scaling.long_factors),
+                "attention_factor": float(scaling.amplitude),
+                "factor": 1.0,  # transformers asks for one, and ignores it beside an attention_factor.
+            }
+    return {**settings, "factor": float(scaling.factor)}

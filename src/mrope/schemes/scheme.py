@@ -3,15 +3,16 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from mrope.positions.layout import Layout
 from mrope.positions.rule import Rule
 from mrope.schemes.variants import variant
-from mrope.schemes.writing import place_for_file, write_whole
-from mrope.spec import Spec
+from mrope.schemes.writing import json_fields, place_for_file, write_whole
+from mrope.spec import Scaling, Spec
 from mrope.spec.allocation import check_keys
+from mrope.spec.origin import rescale
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -75,13 +76,20 @@ class Scheme:
         return replace(self, **parts)
 
     def variant(self, name: str, **settings: Any) -> Self:
-        """This model under a published variant, such as "videorope". Its frequencies and tower stay.
+        """This model under a variant. Its frequencies and tower stay.
 
-        `settings` go to the variant's `Layout`. "mhrope" also needs the model's `kv_heads`.
+        "interleaved" and "chunked" deal the frequencies to the axes in that way, and take `sections`. A
+        published variant, such as "videorope", also sets the `Layout`, to which its `settings` go. "mhrope"
+        needs the model's `kv_heads`.
         """
-        self._require_rule("a variant")
-        text, layout = variant(name, self.text, settings)
+        if self.text.axes_read == "t":
+            self._require_rule("a variant")
+        text, layout = variant(name, self.text, self.layout, settings)
         return replace(self, text=text, layout=layout)
+
+    def scaled(self, scaling: Scaling | None) -> Self:
+        """This scheme with its text rotation under `scaling`, in place of any that it has."""
+        return replace(self, text=rescale(self.text, scaling))
 
     def differences(self, other: "Scheme") -> list[str]:
         """What changes from this scheme to `other`, in words. Empty if nothing does."""
@@ -96,7 +104,7 @@ class Scheme:
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes: lists, strings and numbers alone."""
-        document: dict[str, Any] = json.loads(json.dumps(asdict(self)))
+        document: dict[str, Any] = json.loads(json.dumps(self, default=json_fields))
         return {"format": FORMAT, "version": VERSION, **document}
 
     @classmethod

@@ -1,7 +1,8 @@
-"""The published variants: each is an allocation of a model's own frequencies, and a layout."""
+"""Variants: other allocations of a model's own frequencies, alone or with a published layout."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from mrope.positions.layout import Layout
@@ -10,14 +11,14 @@ from mrope.spec.allocation import MAX_KV_HEADS
 from mrope.spec.numbers import check_int
 
 
-def _chunked(pairs: int) -> Spec:
+def _chunked(pairs: int, sections: Sequence[int] | None = None) -> Spec:
     side = 3 * pairs // 8
-    return Spec.chunked(2 * pairs, (pairs - 2 * side, side, side))
+    return Spec.chunked(2 * pairs, (pairs - 2 * side, side, side) if sections is None else sections)
 
 
-def _interleaved(pairs: int) -> Spec:
+def _interleaved(pairs: int, sections: Sequence[int] | None = None) -> Spec:
     side = 5 * pairs // 16
-    return Spec.interleaved(2 * pairs, (pairs - 2 * side, side, side))
+    return Spec.interleaved(2 * pairs, (pairs - 2 * side, side, side) if sections is None else sections)
 
 
 def _space_then(slow: str) -> Callable[[int], Spec]:
@@ -41,13 +42,48 @@ VARIANTS: dict[str, tuple[Callable[[int], Spec], Layout]] = {
     "omnirope": (_chunked, Layout.reset(time_step=1)),
     "mmrope": (_repeating("tthwhwhw"), Layout.scaled((1, 1, 1), time_step=1)),
 }
+# These change the allocation and nothing else.
+ALLOCATIONS = {"chunked": _chunked, "interleaved": _interleaved}
 _FEWEST_PAIRS = 4
 
 
-def variant(name: str, model: Spec, settings: Mapping[str, Any]) -> tuple[Spec, Layout]:
+def variant(
+    name: str, model: Spec, layout: Layout | None, settings: Mapping[str, Any]
+) -> tuple[Spec, Layout | None]:
     key = name.lower() if isinstance(name, str) else None
+    if key in ALLOCATIONS:
+        if strays := settings.keys() - {"sections"}:
+            raise ValueError(f"the {key} variant takes the setting sections; got {min(strays)}")
+        sections = settings.get("sections")
+        if sections is None and _is_allocated(model, key):
+            return model, layout
+        return _reallocate(model, partial(ALLOCATIONS[key], sections=sections)), layout
     if key not in VARIANTS:
-        raise ValueError(f"name must be one of {', '.join(VARIANTS)}; got {name!r}")
+        raise ValueError(f"name must be one of {', '.join([*VARIANTS, *ALLOCATIONS])}; got {name!r}")
+    allocate, published = VARIANTS[key]
+    text, settings = _reallocate(model, allocate), dict(settings)
+    if key == "mhrope":
+        text = replace(text, head_axes=_share_heads(settings.pop("kv_heads", None)))
+    return text, published.replace(**settings)
+
+
+def sections_of(spec: Spec, allocation: str) -> tuple[int, int, int]:
+    """How many pairs read t, h and w. Unrotated pairs go to the axis that `allocation` ends with."""
+    last = 2 if allocation == "chunked" else 0
+    axes = [axis if rate else last for axis, rate in zip(spec.axes, spec.frequencies, strict=True)]
+    return axes.count(0), axes.count(1), axes.count(2)
+
+
+def _is_allocated(spec: Spec, allocation: str) -> bool:
+    sections = sections_of(spec, allocation)
+    try:
+        axes = ALLOCATIONS[allocation](len(spec.axes), sections).axes
+    except ValueError:  # These sections cannot be interleaved.
+        return False
+    return all(sections) and replace(spec, axes=axes) == spec
+
+
+def _reallocate(model: Spec, allocate: Callable[[int], Spec]) -> Spec:
     pairs = len(model.axes)
     if pairs < _FEWEST_PAIRS:
         raise ValueError(f"a variant needs a model with at least {_FEWEST_PAIRS} pairs; got {pairs}")
@@ -56,14 +92,10 @@ def variant(name: str, model: Spec, settings: Mapping[str, Any]) -> tuple[Spec, 
             f"a variant needs a frequency for every pair; got {model.frequencies.count(0)} unrotated pairs. "
             "Start from the model's own scheme"
         )
-    allocate, layout = VARIANTS[key]
-    settings = dict(settings)
-    head_axes = _share_heads(settings.pop("kv_heads", None)) if key == "mhrope" else ""
     allocation = allocate(pairs)
     rates = zip(model.frequencies, allocation.frequencies, strict=True)
-    frequencies = tuple(rate if turns else 0 for rate, turns in rates)
-    text = replace(model, axes=allocation.axes, frequencies=frequencies, head_axes=head_axes)
-    return text, layout.replace(**settings)
+    frequencies = tuple(rate if rotated else 0 for rate, rotated in rates)
+    return replace(model, axes=allocation.axes, frequencies=frequencies, head_axes="")
 
 
 def _share_heads(kv_heads: object) -> str:

@@ -1,8 +1,19 @@
-"""Writing a file so that a failure loses nothing."""
+"""Writing JSON, and writing a file so that a failure loses nothing."""
 
 import os
+from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+
+from mrope.spec import Spec
+
+
+def json_fields(value: Any) -> dict[str, Any]:
+    """A dataclass as a JSON object, for the `default` of `json.dumps`."""
+    if isinstance(value, Spec):
+        return value.to_dict()
+    return {each.name: getattr(value, each.name) for each in fields(value)}
 
 
 def place_for_file(path: str | os.PathLike[str]) -> Path:

@@ -1,13 +1,13 @@
 """`Spec`, and the named ways to share a head's pairs among the axes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import groupby
 from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
 from mrope.spec.differences import differences
 from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_int, check_list
-from mrope.spec.scaling import Scaling, Slot, scaled_table
+from mrope.spec.scaling import Origin, Scaling, Slot, scaled_table
 from mrope.spec.stretch import DynamicScaling, stretched
 
 Pairing = Literal["half", "adjacent"]
@@ -31,8 +31,8 @@ class Spec:
 
     Axes are 0 (t), 1 (h) and 2 (w). With n pairs, the first 2n channels turn and the rest pass through.
     `pairing` joins channel i with i + n ("half") or 2i with 2i + 1 ("adjacent"). `amplitude` multiplies cos
-    and sin. `head_axes` comes from `by_head`, and `stretch` from a scaling that depends on length. Specs with
-    the same tables are equal, however they were made.
+    and sin. `head_axes` comes from `by_head`, and `stretch` from a scaling that depends on length. `origin`
+    remembers the base and scaling. Specs with the same tables are equal, however they were made.
     """
 
     head_dim: int
@@ -42,6 +42,7 @@ class Spec:
     amplitude: float = 1.0
     head_axes: str = ""
     stretch: DynamicScaling | None = None
+    origin: Origin | None = field(default=None, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
         given = check_list("axes", self.axes, 1, _count_pairs(self.head_dim, {}))
@@ -56,6 +57,8 @@ class Spec:
             if not isinstance(self.stretch, DynamicScaling):
                 raise ValueError(f"stretch must be None or a DynamicScaling; got {self.stretch!r}")
             check_list("stretch.jumps, one for each pair,", self.stretch.jumps, len(axes), len(axes))
+        if self.origin is not None and not isinstance(self.origin, Origin):
+            raise ValueError(f"origin must be None or an Origin; got {self.origin!r}")
         # A pair that never turns must not ask for a row of ids that no other pair reads.
         idle = min((axis for axis, rate in zip(axes, frequencies, strict=True) if rate), default=0)
         vars(self).update(
@@ -94,8 +97,8 @@ class Spec:
         return list(differences(self, other))
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, ready for JSON."""
-        return asdict(self)
+        """The tables, ready for JSON. Equal specs give equal dicts."""
+        return {name: value for name, value in asdict(self).items() if name != "origin"}
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
@@ -200,15 +203,17 @@ class Spec:
         if unknown := options.keys() - Options.__optional_keys__:
             raise ValueError(f"options must be among {sorted(Options.__optional_keys__)}; got {min(unknown)}")
         slots = slots or [(pair, len(letters)) for pair in range(len(letters))]
-        table, amplitude, stretch = scaled_table(slots, options.get("base", 10_000), options.get("scaling"))
+        origin = Origin(options.get("base", 10_000), options.get("scaling"))
+        table, amplitude, stretch = scaled_table(slots, origin)
         axes = tuple(max(AXIS_NAMES.find(name), 0) for name in letters)
         frequencies = tuple(rate * (name != UNROTATED) for name, rate in zip(letters, table, strict=True))
-        return cls(head_dim, axes, frequencies, options.get("pairing", "half"), amplitude, "", stretch)
+        pairing = options.get("pairing", "half")
+        return cls(head_dim, axes, frequencies, pairing, amplitude, stretch=stretch, origin=origin)
 
 
 def check_keys(name: str, saved: object, kind: Any) -> None:
     """Refuse what is not a mapping with exactly the fields of the dataclass `kind`."""
-    keys = [field.name for field in fields(kind)]
+    keys = [each.name for each in fields(kind) if each.compare]
     if not isinstance(saved, Mapping) or set(saved) != set(keys):
         found = list(saved) if isinstance(saved, Mapping) else type(saved).__name__
         raise ValueError(f"{name} must have the keys {keys}; got {found}")

@@ -148,14 +148,23 @@ class LongRoPE:
 Scaling = YaRN | Linear | Llama3 | Proportional | Dynamic | LongRoPE
 
 
-def scaled_table(
-    slots: Sequence[Slot], base: float, scaling: Scaling | None
-) -> tuple[list[float], float, DynamicScaling | None]:
+@dataclass(frozen=True)
+class Origin:
+    """What a table of frequencies was made from."""
+
+    base: float
+    scaling: Scaling | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(base=check_float("base", self.base, above=1))
+        if self.scaling is not None and not isinstance(self.scaling, Scaling):
+            kinds = ", ".join(f"mrope.{kind.__name__}" for kind in get_args(Scaling))
+            raise ValueError(f"scaling must be None or one of {kinds}; got {self.scaling!r}")
+
+
+def scaled_table(slots: Sequence[Slot], origin: Origin) -> tuple[list[float], float, DynamicScaling | None]:
     """The slots' radians per step, the amplitude, and how a call's length changes the former."""
-    base = check_float("base", base, above=1)
-    if scaling is not None and not isinstance(scaling, Scaling):
-        kinds = ", ".join(f"mrope.{kind.__name__}" for kind in get_args(Scaling))
-        raise ValueError(f"scaling must be None or one of {kinds}; got {scaling!r}")
+    base, scaling = origin.base, origin.scaling
     tables = {size: (scaling or Linear(1)).multipliers(size, base) for size in {size for _, size in slots}}
     frequencies = [base ** (-pair / pairs) * tables[pairs][pair] for pair, pairs in slots]
     amplitude = scaling.amplitude if isinstance(scaling, LongRoPE) else 1.0
