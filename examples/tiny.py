@@ -1,6 +1,7 @@
 """The real architectures with small random weights, and inputs for them. Only `processor` downloads."""
 
 import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,10 +10,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from examples.tiny_configs import MARKERS, TEXT_FAMILIES, VISION, config, family_of
+from examples.tiny_configs import MARKERS, config, family_of, marker_keys
+from mrope.schemes import families
 
 VISION_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")  # Those that `processor` suits.
-FAMILIES = TEXT_FAMILIES + tuple(VISION)
+TEXT_FAMILIES = tuple(families.TEXT_FAMILIES)
+FAMILIES = TEXT_FAMILIES + tuple(name for name in families.FAMILIES if name in transformers.CONFIG_MAPPING)
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "labels")
 # The text layers and the tower of Qwen3-VL-2B, for `model("qwen3_vl", **QWEN3_VL_2B)`, with few of each.
@@ -49,7 +52,9 @@ def model(family: str = "qwen3_vl", *, attention: str = "sdpa", seed: int = 0, *
                 weight.normal_(1 if weight.any() else 0, 0.2)  # Some norms add the 1 themselves.
             else:
                 weight.normal_(0, 1 if "embed_tokens" in name else weight[0].numel() ** -0.5)
-        built.lm_head.weight[_count_words(built.config) :] = 0  # Greedy decoding must never pick a marker.
+        built.lm_head.weight[_count_text_tokens(built.config) :] = (
+            0  # Greedy decoding must never pick a marker.
+        )
     return built.eval()
 
 
@@ -68,7 +73,7 @@ def sample(model: Any, *parts: int | tuple[int, int, int] | Audio, seed: int = 0
     items: dict[str, list[Tensor]] = defaultdict(list)
     for part in parts:
         if isinstance(part, int):
-            words = torch.randint(1, _count_words(settings), (part,), generator=random)
+            words = torch.randint(1, _count_text_tokens(settings), (part,), generator=random)
             tokens += [(word, 0) for word in words.tolist()]
             continue
         more_tokens, values = (_sound if isinstance(part, Audio) else _picture)(settings, part, random)
@@ -80,8 +85,9 @@ def sample(model: Any, *parts: int | tuple[int, int, int] | Audio, seed: int = 0
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if family_of(settings) and not hasattr(settings, "audio_config"):
         inputs["mm_token_type_ids"] = types
-    if settings.model_type == "ernie4_5_vl_moe":  # Markers too go to its experts for vision.
-        inputs["moe_mm_token_type_ids"] = (ids >= _count_words(settings)).long()
+    if "moe_mm_token_type_ids" in inspect.signature(model.base_model.forward).parameters:
+        # Markers too go to the experts for vision.
+        inputs["moe_mm_token_type_ids"] = (ids >= _count_text_tokens(settings)).long()
     inputs |= {key: torch.cat(values) for key, values in items.items()}
     return {key: value.to(model.device) for key, value in inputs.items()}
 
@@ -111,10 +117,9 @@ def processor() -> Any:
     )
 
 
-def _count_words(settings: Any) -> int:
+def _count_text_tokens(settings: Any) -> int:
     """How many tokens come before the markers."""
-    family = family_of(settings)
-    return int(settings.get_text_config().vocab_size) - len(family.markers if family else MARKERS)
+    return int(settings.get_text_config().vocab_size) - len(marker_keys(settings))
 
 
 def _marked(settings: Any, kind: str, placeholders: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -128,7 +133,9 @@ def _picture(settings: Any, grid: tuple[int, int, int], random: torch.Generator)
     frames, height, width = grid
     side = tower.patch_size
     shape = (
-        (3, side, side) if family.video is None else (3 * getattr(tower, "temporal_patch_size", 1) * side**2,)
+        (3 * getattr(tower, "temporal_patch_size", 1) * side**2,)
+        if family.tower.flat_patches
+        else (3, side, side)
     )
     pixels, area = torch.randn(frames * height * width, *shape, generator=random), height * width // 4
     image = _marked(settings, "image", [(settings.image_token_id, 1)] * area)
@@ -136,10 +143,12 @@ def _picture(settings: Any, grid: tuple[int, int, int], random: torch.Generator)
         return image, {"pixel_values": pixels, "image_grid_thw": torch.tensor([grid])}
 
     values = {"pixel_values_videos": pixels, "video_grid_thw": torch.tensor([grid])}
-    if family.timing:  # Qwen3-Omni doesn't round its times, so they get fractions.
-        values[family.timing] = torch.tensor([0.75 if hasattr(settings, "audio_config") else 1.0])
+    if hasattr(settings, "audio_config"):  # Qwen3-Omni doesn't round its times, so they get fractions.
+        values["video_second_per_grid"] = torch.tensor([0.75])
+    elif family.video_time == "seconds":
+        values["second_per_grid_ts"] = torch.tensor([1.0])
     frame = [(settings.video_token_id, 2)] * area
-    if family.video == "whole":
+    if family.video_time != "timestamps":
         return _marked(
             settings, "video", frame * (frames // getattr(tower, "temporal_merge_size", 1))
         ), values
@@ -150,7 +159,7 @@ def _picture(settings: Any, grid: tuple[int, int, int], random: torch.Generator)
 
 
 def _sound(settings: Any, audio: Audio, random: torch.Generator) -> tuple[list[Any], Any]:
-    frames_per_token, longest = 4 if settings.model_type == "qwen2_5_omni_thinker" else 8, 96
+    frames_per_token, longest = 8 if hasattr(settings.audio_config, "downsample_hidden_size") else 4, 96
     return _marked(settings, "audio", [(settings.audio_token_id, 0)] * audio.tokens), {
         "input_features": torch.randn(1, settings.audio_config.num_mel_bins, longest, generator=random),
         "feature_attention_mask": (torch.arange(longest) < audio.tokens * frames_per_token).long()[None],

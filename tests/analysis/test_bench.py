@@ -55,7 +55,7 @@ def test_the_models_own_shape_is_timed(model, options, work, heads):
 
 
 def test_every_preset_with_a_config_has_head_counts():
-    for name in (name for name, preset in PRESETS.items() if isinstance(preset, dict)):
+    for name in (name for name, preset in PRESETS.items() if preset.heads):
         with pytest.raises(ValueError, match="each of tokens"):
             mrope.bench(name, [0])
 

@@ -9,33 +9,32 @@ import torch
 import transformers
 from packaging.version import Version
 
-FAMILIES = (
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe"),
-    *("qwen4_exp", "qwen2_5_omni", "qwen3_omni_moe", "glm4v", "glm4v_moe", "glm46v", "glm_ocr"),
-    *("ernie4_5_vl_moe", "paddleocr_vl", "cosmos3_edge", "cosmos3_omni"),
-)
+from examples.tiny_configs import rotary_share
+from mrope.schemes.families import FAMILIES
+
 POSITION = torch.tensor([1, 2, 3])
-OMNI = {"qwen2_5_omni": "Qwen2_5Omni", "qwen3_omni_moe": "Qwen3OmniMoe"}
-WHOLE_VIDEOS = ("qwen2_vl", "qwen2_5_vl", "ernie4_5_vl_moe", "paddleocr_vl", *OMNI)
+OMNI = [name for name, row in FAMILIES.items() if row.has_audio]
+WHOLE_VIDEOS = [name for name, row in FAMILIES.items() if row.video_time != "timestamps"]
 # 5.17 lets text overlap a video's times, and rounds Qwen2.5-VL's seconds before it multiplies.
 WRONG_VIDEO_TIME = Version(transformers.__version__) < Version("5.27")
-# The defaults of these classes do not fit together, so they get the values of a checkpoint.
-_HALF, _QUARTER = ({"rope_parameters": {"partial_rotary_factor": share}} for share in (0.5, 0.25))
-_TEXT = {
-    "glm4v": _HALF,
-    "glm46v": _HALF,
-    "glm4v_moe": {"head_dim": 128},
-    "qwen3_omni_moe": {"head_dim": 128},
-    "qwen4_moe": _QUARTER,
-}
 _THINKER = {"vision_start_token_id": 151_652, "audio_config": {"encoder_layers": 1, "n_window": 50}}
+
+
+def _repairs(decoder):
+    """The defaults of some classes do not fit their own sections, so they get the widths of a checkpoint."""
+    defaults, share = decoder.defaults, rotary_share(decoder)
+    if defaults["hidden_size"] % defaults["num_attention_heads"] and not defaults.get("head_dim"):
+        return {"head_dim": int(2 * sum(defaults["mrope_section"]) / share)}
+    if share != defaults.get("partial_rotary_factor", 1):
+        return {"rope_parameters": {"partial_rotary_factor": share}}
+    return {}
 
 
 def document_of(family, text=(), **settings):
     """A config.json that leaves to the class whatever it can."""
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
-    own = copy.deepcopy({"text_config": _TEXT.get(family, {}) | dict(text), **settings})
+    own = copy.deepcopy({"text_config": _repairs(FAMILIES[family].decoder) | dict(text), **settings})
     return {"model_type": family, **({"thinker_config": _THINKER | own} if family in OMNI else own)}
 
 
@@ -50,8 +49,7 @@ def stock_model(family, **settings):
     config = config_of(document_of(family, layers, vision_config={"num_hidden_layers": 1}, **settings))
     with torch.device("meta"):
         if family in OMNI:
-            thinker = getattr(transformers, f"{OMNI[family]}ThinkerForConditionalGeneration")
-            return thinker(config.thinker_config)
+            return transformers.AutoModelForImageTextToText.from_config(config.thinker_config)
         return transformers.AutoModel.from_config(config)
 
 
@@ -89,12 +87,11 @@ def random_batch(chance, family, config, *, soundtracks=False):
     batch = {"input_ids": ids, "attention_mask": mask} | {key: torch.tensor(media[key]) for key in media}
     seconds, audio_tokens = batch.pop("seconds"), batch.pop("audio_tokens")
     if family not in OMNI:
-        timing = {"second_per_grid_ts": seconds} if family == "qwen2_5_vl" else {}
+        timing = {"second_per_grid_ts": seconds} if FAMILIES[family].video_time == "seconds" else {}
         return batch | timing | {"mm_token_type_ids": kinds}
     # The numbers of spectrogram frames that each audio encoder turns into so many tokens.
-    frames = (
-        4 * audio_tokens if family == "qwen2_5_omni" else audio_tokens // 13 * 100 + audio_tokens % 13 * 8
-    )
+    downsampled = hasattr(config.audio_config, "downsample_hidden_size")
+    frames = audio_tokens // 13 * 100 + audio_tokens % 13 * 8 if downsampled else 4 * audio_tokens
     return batch | {"video_second_per_grid": seconds, "audio_feature_lengths": frames}
 
 
@@ -115,18 +112,18 @@ def _item_tokens(chance, item, family, config, media, soundtracks):
         return [(listening, 0), *audio, closing]
 
     frames = 1 if WRONG_VIDEO_TIME and family in WHOLE_VIDEOS and family not in OMNI else chance.randint(1, 7)
-    media["video_grid_thw"].append([frames * (1 + (family == "ernie4_5_vl_moe")), 2 * height, 2 * width])
+    depth = getattr(config.vision_config, "temporal_merge_size", 1)
+    marked = "video_start_token_id" in FAMILIES[family].defaults  # Its frames are image tokens.
+    media["video_grid_thw"].append([frames * depth, 2 * height, 2 * width])
     media["seconds"].append(20 / chance.randint(2, 100))
-    frame = [(config.image_token_id if family.startswith("glm") else config.video_token_id, 2)] * (
-        height * width
-    )
+    frame = [(config.image_token_id if marked else config.video_token_id, 2)] * (height * width)
     if has_audio:
         mixed = frame[1:] + frame * (frames - 1) + audio  # Only their numbers count, after the first.
         return [opening, (listening, 0), frame[0], *chance.sample(mixed, len(mixed)), closing, closing]
     if family in WHOLE_VIDEOS:
         return [opening, *frame * frames, closing]
     stamped = [(11, 0), opening, *frame, closing] * frames
-    if family.startswith("glm"):
+    if marked:
         return [(config.video_start_token_id, 0), *stamped, (config.video_end_token_id, 0)]
     return stamped
 

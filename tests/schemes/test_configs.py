@@ -9,7 +9,7 @@ import transformers
 
 import mrope
 from mrope import Rule, Spec
-from tests.schemes.stock import POSITION, assert_same_angles, document_of
+from tests.schemes.stock import FAMILIES, OMNI, POSITION, assert_same_angles, document_of
 
 ROTARY_CLASSES = {
     "llama": ("LlamaRotaryEmbedding", None),
@@ -93,8 +93,7 @@ def test_head_size_is_derived_only_where_the_class_derives_it(model_type):
     "settings",
     [
         {},
-        {"rope_theta": 999.0},
-        {"rope_theta": 999.0, "text_config": {}},
+        {"rope_theta": 999.0, "text_config": {"rope_theta": 888.0}},
         {"text_config": {"head_dim": 32, "rope_scaling": {"mrope_section": [9, 4, 3]}}},
         {"text_config": {"rope_scaling": {"mrope_section": [40, 14, 10], "mrope_interleaved": False}}},
         {"text_config": {"rope_scaling": {"mrope_section": [40, 14, 10], "mrope_interleaved": True}}},
@@ -239,3 +238,93 @@ def test_sections_must_add_up(model_type):
 def test_what_cannot_be_honoured_is_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         mrope.load({"model_type": "qwen3_vl", **settings})
+
+
+def test_rope_scaling_beside_the_text_config_as_qwen3_vls_readme_prints_it():
+    yarn = YARN | {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    text = {"rope_theta": 5e6, "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]}}
+    document = {"model_type": "qwen3_vl", "text_config": text, "rope_scaling": yarn}
+    with pytest.raises(ValueError, match=r"'yarn'.* move them into text_config\.rope_scaling"):
+        mrope.load(document)
+    config = transformers.AutoConfig.for_model("qwen3_vl", text_config=copy.deepcopy(text))
+    config.rope_parameters = yarn
+    with pytest.raises(ValueError, match=r"'yarn'.* move them into text_config\.rope_parameters"):
+        mrope.load(config)
+    text["rope_scaling"] = yarn
+    assert mrope.load(document) == mrope.load("qwen3-vl").scaled(mrope.YaRN(4, 4096))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "stray",
+    [
+        {"rope_scaling": {"type": "linear", "factor": 2}},
+        {"rope_parameters": YARN},
+        {"rope_scaling": {"rope_type": "unknown"}},
+        {"rope_scaling": {"mrope_section": [1, 1, 1]}},
+        {"rope_theta": 999.0},
+    ],
+    ids=str,
+)
+def test_no_rotary_setting_outside_the_text_config_is_dropped(family, stray):
+    for document in (document_of(family, **stray), document_of(family) | stray):
+        place = "thinker_config.text_config" if family in OMNI else "text_config"
+        with pytest.raises(ValueError, match=f"stand outside {place}, where transformers ignores them"):
+            mrope.load(document)
+
+
+def test_a_stale_copy_beside_the_text_config_gives_way_unless_it_is_a_scaling():
+    saved = {"rope_theta": 1e6, "rope_scaling": {"type": "default", "mrope_section": [16, 24, 24]}}
+    edited = {"rope_theta": 2e6, "rope_scaling": YARN | {"mrope_section": [8, 28, 28]}}
+    assert_read_like_transformers({"model_type": "qwen2_5_vl", **saved, "text_config": edited})
+    for text in (saved, edited | {"rope_scaling": YARN | {"factor": 2}}):
+        with pytest.raises(ValueError, match="stand outside text_config"):
+            mrope.load({"model_type": "qwen2_5_vl", **edited, "text_config": text})
+
+
+FLAT_GLM = {
+    "model_type": "glm4v",
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "partial_rotary_factor": 0.5,
+    "rope_theta": 10000.0,
+    "rope_scaling": {"type": "default", "mrope_section": [8, 12, 12]},
+    "vision_config": {"hidden_size": 1536, "num_heads": 12, "spatial_merge_size": 2},
+}
+
+
+def test_the_flat_config_of_glm_4_1v():
+    assert mrope.load(FLAT_GLM) == mrope.load("glm-4.1v")
+    stock = transformers.AutoConfig.for_model(**copy.deepcopy(FLAT_GLM))
+    if "partial_rotary_factor" in stock.text_config.rope_parameters:
+        assert mrope.load(stock) == mrope.load("glm-4.1v")
+    else:  # transformers 5.27 no longer reads the flat keys, and builds a model that cannot run.
+        with pytest.raises(ValueError, match=r"partial_rotary_factor.* stand outside text_config"):
+            mrope.load(stock)
+
+
+@pytest.mark.parametrize("family", [name for name, row in FAMILIES.items() if row.may_be_flat])
+def test_a_flat_config_is_read_like_a_nested_one(family):
+    text = {"head_dim": 32, "partial_rotary_factor": 1, "rope_scaling": YARN | {"mrope_section": [9, 4, 3]}}
+    scheme = mrope.load({"model_type": family, **text})
+    assert scheme == mrope.load({"model_type": family, "text_config": text})
+    assert (scheme.text.head_dim, scheme.text.axes.count(0)) == (32, 9)
+
+
+def test_baidus_own_spelling_of_ernie():
+    assert mrope.load({"model_type": "ernie4_5_moe_vl"}) == mrope.load({"model_type": "ernie4_5_vl_moe"})
+    text = {"hidden_size": 512, "num_attention_heads": 8, "rope_theta": 2e5}
+    converted = {
+        "text_config": text | {"rope_parameters": {"mrope_section": [13, 13, 6]}},
+        "vision_config": {"hidden_size": 640, "spatial_merge_size": 3, "temporal_merge_size": 4},
+        "image_token_id": 7,
+    }
+    expected = mrope.load(transformers.AutoConfig.for_model("ernie4_5_vl_moe", **copy.deepcopy(converted)))
+    flat = text | {"im_patch_id": 7, "spatial_conv_size": 3, "temporal_conv_size": 4}
+    flat["vision_config"] = {"model_type": "DFNRope_vision_transformer", "embed_dim": 640, "hidden_size": 512}
+    for spelling in (
+        converted,
+        flat | {"rope_scaling": {"type": "default", "mrope_section": [13, 13, 6]}},
+        flat | {"freq_allocation": 6},
+    ):
+        assert mrope.load({"model_type": "ernie4_5_moe_vl", **spelling}) == expected

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import mrope
+from examples import tiny
+from mrope.schemes.configs import find_decoder
 from tests.schemes.stock import (
     FAMILIES,
     OMNI,
@@ -103,3 +105,24 @@ def test_audio_at_other_rates_and_token_ids(family, settings):
     for soundtracks in [False, True] * 40:
         batch = random_batch(chance, family, model.config, soundtracks=soundtracks)
         assert_same_ids(scheme, model, batch, soundtracks)
+
+
+@pytest.mark.parametrize("family", [*tiny.TEXT_FAMILIES, *FAMILIES])
+def test_a_rows_norm_and_gate_are_the_models_own(family):
+    if family not in tiny.FAMILIES:
+        pytest.skip(f"this transformers has no {family}")
+    model = tiny.model(family)
+    decoder, _ = find_decoder(model.config.to_dict())
+    attention, text = model.get_decoder().layers[-1].self_attn, model.config.get_text_config()
+    assert hasattr(attention, "q_norm") == decoder.qk_norm
+    assert attention.q_proj.out_features == text.num_attention_heads * text.head_dim * (1 + decoder.gated)
+    media = [] if family in tiny.TEXT_FAMILIES else [(1, 4, 6)]
+    assert model(**tiny.sample(model, 3, *media, 2)).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("family", ["qwen4", "qwen4_exp"])
+def test_a_class_fits_its_default_sections_to_a_whole_head(family):
+    document = document_of(family, {"rope_parameters": {}})
+    rotary, _ = rotary_class(stock_model(family), vision=False)
+    tables = rotary(config_of(document).text_config)(torch.ones(1), POSITION.view(3, 1, 1))
+    assert_same_angles(mrope.load(document).text, *tables)

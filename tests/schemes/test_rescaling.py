@@ -122,13 +122,13 @@ def test_stock_settings_find_sections_for_unrotated_pairs(family, share):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_rotates_by_the_stock_settings_as_the_scheme_does(family):
     document = document_of(family)
-    own = mrope.load(document)
+    own, decoder = mrope.load(document), FAMILIES[family].decoder
     pairs, scaling = (
         len(own.text.axes),
-        None if family in ("ernie4_5_vl_moe", "cosmos3_edge") else YaRN(3, 512),
+        YaRN(3, 512) if decoder.scalable else None,
     )
     table = {"base": 777, "pairing": own.text.pairing, "rotary_dim": 2 * pairs, "scaling": scaling}
-    if family == "ernie4_5_vl_moe":
+    if decoder.allocation == "space_first":
         spec = Spec.pattern(own.text.head_dim, ("hw" * 5).ljust(pairs, "t"), **table)
     else:
         allocate = Spec.interleaved if own.text.axes[1] else Spec.chunked

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import mrope
+from examples.tiny_configs import rotary_share
 from tests.schemes.stock import FAMILIES, POSITION, assert_same_angles, config_of, document_of
 
 ORIGINAL = "original_max_position_embeddings"
@@ -60,10 +61,10 @@ def test_scalings_equal_transformers_at_every_length(family, scaling):
         assert_same_angles(spec.at_length(length), cos[:, 0], sin[:, 0])
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"ernie4_5_vl_moe", "cosmos3_edge"}))
+@pytest.mark.parametrize("family", [name for name, row in FAMILIES.items() if row.decoder.scalable])
 def test_an_absent_length_is_the_classs_own(family):
     text = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
-    text |= {"partial_rotary_factor": 0.5} if family in ("glm4v", "glm46v") else {}
+    text["partial_rotary_factor"] = rotary_share(FAMILIES[family].decoder)
     document = document_of(family, text)
     config = config_of(document)
     longest = getattr(config, "thinker_config", config).text_config.max_position_embeddings

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -26,6 +27,7 @@ def run_python(code, **environment):
 
 def test_a_folder_or_its_file(tmp_path):
     (tmp_path / "config.json").write_bytes(TEXT.encode())
+    assert mrope.load(tmp_path, revision="main") == EXPECTED  # As in transformers.
     for source in (tmp_path, str(tmp_path), tmp_path / "config.json", EXPECTED):
         assert mrope.load(source) == EXPECTED
 
@@ -83,12 +85,40 @@ def test_other_types(source):
         mrope.load(source)
 
 
-def test_a_hub_id_fetches_only_the_config(tmp_path, monkeypatch):
-    files = {("owner/model", "config.json"): tmp_path / "fetched"}
+@pytest.mark.parametrize(
+    ("source", "revision", "fetched"),
+    [
+        ("owner/model", None, None),
+        ("owner/model", "v1.0", "v1.0"),
+        ("owner/model@refs/pr/17", None, "refs/pr/17"),
+        ("owner/model@abc", "abc", "abc"),
+    ],
+)
+def test_a_hub_id_fetches_only_the_config_of_its_revision(tmp_path, monkeypatch, source, revision, fetched):
+    files, asked = {("owner/model", "config.json", fetched): tmp_path / "fetched"}, []
     (tmp_path / "fetched").write_bytes(TEXT.encode())
-    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda url: None)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name: str(files[name]))
-    assert mrope.load("owner/model") == EXPECTED
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", asked.append)
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *name, revision: str(files[*name, revision])
+    )
+    assert mrope.load(source, revision=revision) == EXPECTED
+    assert asked[0].endswith(f"/owner/model/resolve/{quote(fetched or 'main', safe='')}/config.json")
+
+
+@pytest.mark.parametrize(
+    ("source", "revision", "message"),
+    [
+        ("owner/model@a", "b", "names a revision already"),
+        ("owner/model", "../a", "revision must be"),
+        ("owner/model", 3, "revision must be"),
+        ("owner/model@", None, "neither a hub id"),
+        ("qwen3", "main", "needs a hub id; got the preset"),
+        (CONFIG, "main", "needs a hub id; got dict"),
+    ],
+)
+def test_a_revision_that_means_nothing_is_refused(source, revision, message):
+    with pytest.raises(ValueError, match=message):
+        mrope.load(source, revision=revision)
 
 
 def test_a_hub_id_without_the_hub_library(monkeypatch):
@@ -105,6 +135,8 @@ def test_an_unreachable_hub_is_reported_at_once_unless_the_config_is_cached(tmp_
     code = f"""
 import mrope, pytest
 assert mrope.load("owner/cached") == mrope.load({CONFIG!a})
+assert mrope.load("owner/cached@{commit}") == mrope.load("owner/cached")
+pytest.raises(ValueError, mrope.load, "owner/cached", revision="other").match("at the revision 'other'")
 print(pytest.raises(ValueError, mrope.load, "owner/other").value)
 """
     with socket.socket() as deaf:  # Bound but not listening, so it refuses connections.

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from mrope.analysis.checkpoints import Checkpoint, find_checkpoint
-from mrope.analysis.layout import spec_of
+from mrope.analysis.layout import checkpoint_of
 from mrope.analysis.timing import Work, race, wall_clock
 from mrope.analysis.words import cause_of, counted
 from mrope.analysis.workload import Workload, work_name
 from mrope.rotary import Rope
 from mrope.rotary.internals import compile_error
+from mrope.schemes.configs import find_decoder, text_section
+from mrope.schemes.families import Decoder
+from mrope.schemes.sources import Checkpoint
 from mrope.spec import Spec
 from mrope.spec.numbers import check_float, check_int, check_list
 
@@ -20,21 +22,6 @@ CAVEAT = (
     "Norm and rotation are only 2.5 to 4.2% of a Qwen3-VL-2B-shaped text layer on a CPU, so a whole model "
     "gains far less than these ratios."
 )
-# Query and KV heads of the checkpoints that the presets stand for.
-_PRESET_HEADS = {
-    "llama-2": (32, 32),
-    "qwen2": (28, 4),
-    "qwen3": (32, 8),
-    "qwen2-vl": (28, 4),
-    "qwen2.5-vl": (28, 4),
-    "qwen3-vl": (32, 8),
-    "qwen3-vl-2b": (16, 8),
-    "qwen3.5": (24, 4),
-    "qwen2.5-omni": (28, 4),
-    "qwen3-omni": (32, 4),
-    "glm-4.1v": (32, 2),
-}
-_NORMED, _GATED = ("qwen3", "qwen4", "cosmos3_omni"), ("qwen3_5", "qwen4")  # How their model_types begin.
 
 
 @dataclass(frozen=True)
@@ -76,7 +63,8 @@ def bench(
     `heads` is (query, KV) and `norm` adds the QK norm; both default to the model's. Each contender's result
     is checked against ours first. `progress(done, total, doing)` is called before each step.
     """
-    spec, checkpoint = spec_of(model), find_checkpoint(model)
+    checkpoint = checkpoint_of(model)
+    spec = checkpoint.scheme.text
     counts = _read_heads(_heads_of(checkpoint) if heads is None else heads, spec)
     most = MAX_VALUES // (sum(counts) * spec.head_dim)
     lengths = [
@@ -87,8 +75,8 @@ def bench(
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be torch's float32, bfloat16 or float16; got {dtype!r}")
     place = read_device(device)
-    normed = checkpoint.family.startswith(_NORMED) if norm is None else norm
-    gated = checkpoint.family.startswith(_GATED)
+    decoder = find_decoder(checkpoint.config)[0] if checkpoint.config else Decoder({})
+    normed, gated = decoder.qk_norm if norm is None else norm, decoder.gated
 
     names = ["mrope", "eager", "compiled"] if compiled else ["mrope", "eager"]
     steps, timings = len(names) + 1, []
@@ -118,10 +106,9 @@ def bench(
 
 
 def _heads_of(checkpoint: Checkpoint) -> object:
-    if checkpoint.preset in _PRESET_HEADS:
-        return _PRESET_HEADS[checkpoint.preset]
-    config = checkpoint.config.get("thinker_config") or checkpoint.config
-    text = config.get("text_config") or config
+    if checkpoint.preset and checkpoint.preset.heads:
+        return checkpoint.preset.heads
+    text = text_section(checkpoint.config) if checkpoint.config else {}
     if "num_attention_heads" not in text:
         raise ValueError(
             "this model's head counts are not known; give them as --heads Q,KV (heads in Python)"

@@ -3,7 +3,8 @@
 import math
 from itertools import groupby, pairwise
 
-from mrope.schemes import Scheme, load
+from mrope.schemes import Scheme
+from mrope.schemes.sources import Checkpoint, open_checkpoint
 from mrope.spec import AXIS_NAMES, UNROTATED, Pairing, Spec
 from mrope.spec.numbers import check_int
 
@@ -13,9 +14,13 @@ LONG_NAMES = {"t": "time", "h": "height", "w": "width"}
 _SLOWEST = 1e-100  # Radians a step. The base of a slower pair might not fit a float.
 
 
+def checkpoint_of(model: object) -> Checkpoint:
+    """Like `open_checkpoint`, which does not take a bare `Spec`."""
+    return open_checkpoint(Scheme(model) if isinstance(model, Spec) else model)
+
+
 def scheme_of(model: object) -> Scheme:
-    """Like `load`, which does not take a bare `Spec`."""
-    return Scheme(model) if isinstance(model, Spec) else load(model)
+    return checkpoint_of(model).scheme
 
 
 def spec_of(model: object, vision: bool = False, length: int | None = None) -> Spec:

@@ -9,37 +9,10 @@ from typing import Any
 
 import torch
 
-from mrope.analysis.checkpoints import Checkpoint
 from mrope.analysis.words import cause_of
 from mrope.schemes.releases import require_transformers
+from mrope.schemes.sources import Checkpoint
 
-# A processor's class, its patch size, and the fewest and most pixels that it keeps.
-_QWEN2_VL = {
-    "image": ("Qwen2VLImageProcessor", 14, 3136, 12_845_056),
-    "video": ("Qwen2VLVideoProcessor", 14, 3136, 12_845_056),
-}
-_QWEN3_VL = {
-    "image": ("Qwen2VLImageProcessor", 16, 65_536, 16_777_216),
-    "video": ("Qwen3VLVideoProcessor", 16, 4096, 25_165_824),
-}
-# The presets' processors as published. The classes' own defaults are far from these.
-_PUBLISHED = {
-    "qwen2_vl": _QWEN2_VL,
-    "qwen2_5_vl": _QWEN2_VL,
-    "qwen2_5_omni": _QWEN2_VL,
-    "qwen3_vl": _QWEN3_VL,
-    "qwen3_5": _QWEN3_VL,
-    "qwen3_omni_moe": {
-        "image": ("Qwen2VLImageProcessor", 16, 3136, 12_845_056),
-        "video": ("Qwen2VLVideoProcessor", 16, 3136, 12_845_056),
-    },
-    "glm4v": {
-        "image": ("Glm4vImageProcessor", 14, 12_544, 9_633_792),
-        "video": ("Glm4vVideoProcessor", 14, 12_544, 47_040_000),
-    },
-}
-# An Omni processor overrides its video processor's size, to keep a frame within 128 to 768 such squares.
-_OMNI_SQUARES = {"qwen2_5_omni": 28 * 28, "qwen3_omni_moe": 32 * 32}
 _USE_GRID = "give a checkpoint that has its processor's files, or sizes in tokens such as grid:9x16"
 
 
@@ -107,8 +80,9 @@ class Processor:
         metadata = VideoMetadata(video.frames, video.fps, video.width, video.height, video.frames / video.fps)
         # ERNIE's processor paints timestamps on the frames, which changes no size and needs pixels.
         options: dict[str, Any] = {"draw_on_frames": False} if hasattr(processor, "draw_on_frames") else {}
-        if omni_square := _OMNI_SQUARES.get(self._checkpoint.family):
-            options["size"] = _pixel_range(128 * omni_square, 768 * omni_square)
+        family = self._checkpoint.family
+        if family and family.frame_pixels:
+            options["size"] = _pixel_range(*family.frame_pixels)
         with _refusals():
             made = processor(
                 _blank(video.frames, 3, video.height, video.width),
@@ -123,7 +97,7 @@ class Processor:
         times = [int(index) / video.fps for index in metadata.frames_indices]
         stamps = [(times[at] + times[at : at + depth][-1]) / 2 for at in range(0, len(times), depth)]
         # The Omni processors go by the rate that was asked for, and the others by the one that came out.
-        rate = fps if omni_square else metadata.sampled_fps
+        rate = fps if family and family.has_audio else metadata.sampled_fps
         return Sampled(made["video_grid_thw"][0].tolist(), depth / rate, stamps)
 
     @cached_property
@@ -136,13 +110,15 @@ class Processor:
 
     def _load(self, kind: str, auto: str) -> Any:
         checkpoint, transformers = self._checkpoint, require_transformers()
-        if checkpoint.preset and checkpoint.family in _PUBLISHED:
-            name, patch_size, fewest, most = _PUBLISHED[checkpoint.family][kind]
+        if checkpoint.preset and kind in checkpoint.preset.processors:
+            name, patch_size, fewest, most = checkpoint.preset.processors[kind]
             return getattr(transformers, name)(patch_size=patch_size, size=_pixel_range(fewest, most))
         if checkpoint.home is None:
             raise ValueError(f"this model's {kind} processor is not known; {_USE_GRID}")
         try:
-            return getattr(transformers, auto).from_pretrained(checkpoint.home, trust_remote_code=False)
+            return getattr(transformers, auto).from_pretrained(
+                checkpoint.home, revision=checkpoint.revision, trust_remote_code=False
+            )
         except Exception as error:  # A missing or broken file shows as one of many errors.
             raise ValueError(
                 f"no {kind} processor could be loaded; {_USE_GRID} ({cause_of(error)})"

@@ -12,10 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mrope.analysis.checkpoints import Checkpoint
 from mrope.analysis.words import cause_of
 from mrope.schemes.releases import require_transformers
-from mrope.schemes.sources import STORED_KEY
+from mrope.schemes.sources import STORED_KEY, Checkpoint
 
 MAX_NESTING, MAX_COUNT = 32, 2**16
 _START_MARKER = -1  # No token's id.

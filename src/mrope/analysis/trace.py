@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 
 from mrope.analysis.batches import MAX_TOKENS, Item, build_batch, check_size, spans, text
-from mrope.analysis.checkpoints import find_checkpoint
-from mrope.analysis.layout import scheme_of
+from mrope.analysis.layout import checkpoint_of
 from mrope.analysis.media import Footage, Processor, read_footage
 from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
+from mrope.schemes.sources import Checkpoint
 from mrope.spec import AXIS_NAMES
 from mrope.spec.numbers import check_float, check_int
 
@@ -66,8 +66,8 @@ def trace(model: object, parts: Sequence[Part], *, fps: float = 2.0, frame_gap: 
         raise ValueError(f"parts must be a list of 1 to {MAX_PARTS:,} parts; got {parts!r:.80}")
     if not 1 / MAX_FPS <= check_float("fps", fps) <= MAX_FPS:
         raise ValueError(f"fps must be from {1 / MAX_FPS} to {MAX_FPS}; got {fps:g}")
-    scheme = scheme_of(model)
-    reader = _Reader(model, scheme.rule, fps, frame_gap)
+    checkpoint = checkpoint_of(model)
+    scheme, reader = checkpoint.scheme, _Reader(checkpoint, fps, frame_gap)
     items = []
     for part in parts:
         try:
@@ -88,11 +88,11 @@ def trace(model: object, parts: Sequence[Part], *, fps: float = 2.0, frame_gap: 
 class _Reader:
     """Turns parts into sizes in tokens."""
 
-    def __init__(self, model: object, rule: Rule | None, fps: float, frame_gap: int | None) -> None:
-        checkpoint = find_checkpoint(model)
+    def __init__(self, checkpoint: Checkpoint, fps: float, frame_gap: int | None) -> None:
+        rule = checkpoint.scheme.rule
         self.rule, self.fps, self.processor = rule, fps, Processor(checkpoint)
         self.frame_gap = None if frame_gap is None else check_int("frame_gap", frame_gap, 1, MAX_TOKENS)
-        self.stamps_like_qwen = checkpoint.family.startswith(("qwen", "cosmos"))
+        self.stamps_in_seconds = checkpoint.family is not None and checkpoint.family.stamps_in_seconds
         if frame_gap is not None and not (rule and rule.video_time == "timestamps"):
             raise ValueError("a frame gap is only for families that put a timestamp between frames")
 
@@ -135,7 +135,7 @@ class _Reader:
             return video
         if self.frame_gap is not None:
             return replace(video, gaps=(self.frame_gap,) * (video.frames - 1))
-        if not self.stamps_like_qwen:
+        if not self.stamps_in_seconds:
             raise ValueError(
                 "this model puts a timestamp between frames; give the number of text tokens there, with the "
                 "two markers, as --frame-gap (frame_gap in Python)"

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 import safetensors.torch
 import torch
 
-from mrope.analysis.checkpoints import find_checkpoint
 from mrope.analysis.diagnosis import diagnose
 from mrope.analysis.fault import Fault
 from mrope.analysis.files import FilePath, check_source, check_target
 from mrope.analysis.identify import NotARotation, measure
-from mrope.analysis.layout import allocation_name, scheme_of, spec_of
+from mrope.analysis.layout import allocation_name, checkpoint_of, spec_of
 from mrope.analysis.placement import PlaceFunction, placement_faults, prompts
 from mrope.analysis.probe import FARTHEST, MAX_POSITION, MAX_VALUES, Array, Probe, RotateFunction
 from mrope.analysis.stock import Stock
@@ -63,13 +62,14 @@ def verify(
     >>> verify("qwen3-vl", lambda x, ids: rope(x, x, ids)[0]).faults[0].cause
     'allocation'
     """
-    scheme = scheme_of(model)
+    checkpoint = checkpoint_of(model)
+    scheme = checkpoint.scheme
     report = Report("the given code", spec_of(scheme, vision))
     probe = _probe_for(report.wanted, heads, max_position)
     if vision and positions is not None:
         raise ValueError("a position function is checked for the language model, not for the vision tower")
     if fn is None and positions is None:
-        stock = Stock(find_checkpoint(model))
+        stock = Stock(checkpoint)
         report.subject = stock.name
         fn = stock.rotate_vision if vision else stock.rotate_text
         positions = stock.place if scheme.rule and not vision else None

@@ -1,23 +1,40 @@
 """A transformers config, in any of its spellings, as a `Scheme`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import reduce
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from mrope.positions.rule import Rule
-from mrope.schemes.families import DECODERS, FAMILIES, TEXT_FAMILIES, THINKERS, TOWERS, Decoder, Family, Tower
-from mrope.schemes.keys import Config, read_count, read_head_dim, read_rope, read_section
+from mrope.schemes.families import (
+    DECODERS,
+    FAMILIES,
+    TEXT_FAMILIES,
+    THINKERS,
+    TOWERS,
+    Decoder,
+    Family,
+    Tower,
+    family_of,
+)
+from mrope.schemes.keys import Config, read_count, read_head_dim, read_rope, read_section, stated_rope
 from mrope.schemes.scalings import SCALINGS
 from mrope.schemes.scheme import Scheme
 from mrope.spec import Spec
 from mrope.spec.numbers import check_int, check_list
 
 Part = TypeVar("Part", Decoder, Tower)
+_UNSCALED = ("default", "mrope")  # Qwen2-VL's first configs say "mrope" where later ones say "default".
+_NOT_OF_A_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section")
 
 
 def read_config(config: Config) -> Scheme:
     decoder, path = find_decoder(config)
-    text = _text_spec(decoder, reduce(read_section, path, config))
+    *outer, section = accumulate(path, read_section, initial=config)
+    for level in outer:
+        _check_nothing_dropped(decoder, level, section, ".".join(path))
+    text = _text_spec(decoder, section)
     family = _find_family(config)
     if family is None:
         return Scheme(text)
@@ -45,12 +62,16 @@ def find_decoder(config: Config) -> tuple[Decoder, tuple[str, ...]]:
     return family.decoder, ("text_config",)
 
 
+def text_section(config: Config) -> Config:
+    return reduce(read_section, find_decoder(config)[1], config)
+
+
 def _find_family(config: Config) -> Family | None:
     """None for a language model on its own."""
     name = config.get("model_type")
     if not isinstance(name, str) or name not in {*TEXT_FAMILIES, *DECODERS, *FAMILIES, *THINKERS}:
         raise ValueError(f"model_type must be one of {', '.join([*TEXT_FAMILIES, *FAMILIES])}; got {name!r}")
-    return FAMILIES.get(name) or THINKERS.get(name)
+    return family_of(name)
 
 
 def _borrowed(config: Config, key: str, known: Mapping[str, Part], default: Part) -> Part:
@@ -91,8 +112,7 @@ def _vision_spec(tower: Tower, vision: Config) -> Spec:
 
 def _text_spec(decoder: Decoder, section: Config) -> Spec:
     text = {**decoder.defaults, **section}
-    # Qwen2-VL's first configs say "mrope" where later ones say "default".
-    unscaled = ("default",) if decoder.allocation == "plain" else ("default", "mrope")
+    unscaled = ("default",) if decoder.allocation == "plain" else _UNSCALED
     rope = read_rope(text, (*unscaled, *SCALINGS) if decoder.scalable else unscaled)
     head_dim = read_head_dim(text, "hidden_size", "num_attention_heads")
     rotary_dim = _rotary_dim(decoder, rope, head_dim)
@@ -113,6 +133,29 @@ def _text_spec(decoder: Decoder, section: Config) -> Spec:
         height, width = min(sections[1], (pairs + 1) // 3), min(sections[2], pairs // 3)
         sections = (pairs - height - width, height, width)
     return Spec.interleaved(head_dim, sections, **table)
+
+
+def _check_nothing_dropped(decoder: Decoder, outer: Config, text: Config, place: str) -> None:
+    """transformers silently drops rotary settings that stand beside the text config and not in it.
+
+    Older releases saved a copy there, which may be stale. So the text config's own base and sections
+    prevail, and only a scaling must be the same in both places.
+    """
+    stray, own = stated_rope(outer), stated_rope(text)
+    applied = {**stray, **own}
+    if stray.get("rope_type", "default") not in _UNSCALED:
+        applied |= {key: value for key, value in stray.items() if key not in _NOT_OF_A_SCALING}
+    if applied == own:
+        return
+    with suppress(ValueError):
+        if _text_spec(decoder, {**text, "rope_scaling": applied}) == _text_spec(decoder, text):
+            return
+    dropped = {key: value for key, value in applied.items() if own.get(key) != value}
+    key = "rope_scaling" if text.get("rope_scaling") else "rope_parameters"
+    raise ValueError(
+        f"the rotary settings {dropped!r:.200} stand outside {place}, where transformers ignores them; "
+        f"move them into {place}.{key}, or remove them"
+    )
 
 
 def _rotary_dim(decoder: Decoder, rope: Config, head_dim: int) -> int:

@@ -1,24 +1,25 @@
-"""One row of data for each model family."""
+"""One row of data for each model family. No other file of the library names a family's facts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 from mrope.positions.rule import PatchOrder, VideoTime
+from mrope.schemes.keys import Config, read_count, read_head_dim, read_section
 from mrope.spec import Pairing
-
-Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Decoder:
     """What a language model's class fixes, and what it assumes for keys that a config lacks."""
 
-    defaults: Settings
+    defaults: Config
     allocation: Literal["plain", "chunked", "interleaved", "space_first"] = "plain"
     pairing: Pairing = "half"
-    partial: bool = False  # It can turn a part of each head, and reads partial_rotary_factor.
+    partial: bool = False  # It can rotate a part of each head, and reads partial_rotary_factor.
     scalable: bool = True
+    qk_norm: bool = False
+    gated: bool = False  # Each head of q lies beside a gate, and the gain of the QK norm is 1 + weight.
 
     def assuming(self, **defaults: object) -> "Decoder":
         return replace(self, defaults={**self.defaults, **defaults})
@@ -28,10 +29,11 @@ class Decoder:
 class Tower:
     """The same for a vision tower."""
 
-    defaults: Settings
+    defaults: Config
     width_key: str = "hidden_size"
     patch_order: PatchOrder = "blocks"
     rotates: bool = True
+    flat_patches: bool = True  # It takes each patch as one row of numbers, not as [3, side, side].
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,24 @@ class Family:
     decoder: Decoder
     tower: Tower
     video_time: VideoTime
-    defaults: Settings
+    defaults: Config
+    video: bool = True  # Its model class takes video as well.
     fractional: bool = False
     may_be_flat: bool = False  # Without a text_config, its keys are read from the top level.
     borrows: tuple[str, ...] = ()  # The sections whose own model_type picks their class.
     old_names: Mapping[str, str] = field(default_factory=dict)
+    # The model_types that its makers' own code uses, each with a function that gives transformers' spelling.
+    other_types: Mapping[str, Callable[[Config], Config]] = field(default_factory=dict)
+    # Between frames come two markers and "<12.5 seconds>", with a token for each character of the number.
+    stamps_in_seconds: bool = False
+    frame_pixels: tuple[int, int] | None = None  # The range that its processor forces on a video's frames.
+
+    @property
+    def has_audio(self) -> bool:
+        return "audio_token_id" in self.defaults
 
 
-def _sizes(hidden_size: int, heads: int, length: int, base: float, **more: object) -> Settings:
+def _sizes(hidden_size: int, heads: int, length: int, base: float, **more: object) -> Config:
     sizes = {"hidden_size": hidden_size, "num_attention_heads": heads, "max_position_embeddings": length}
     return {**sizes, "rope_theta": base, **more}
 
@@ -57,18 +69,24 @@ def _tower(width: int, heads: int = 16, width_key: str = "hidden_size", **more: 
     return Tower({width_key: width, "num_heads": heads, "spatial_merge_size": 2, **more}, width_key)
 
 
-def _tokens(image: int, video: int, **more: int) -> Settings:
+def _tokens(image: int, video: int, **more: int) -> Config:
     return {"image_token_id": image, "video_token_id": video, **more}
 
 
-def _glm_tokens(image: int, video_start: int) -> Settings:
+def _glm_tokens(image: int, video_start: int) -> Config:
     return _tokens(image, image + 1, video_start_token_id=video_start, video_end_token_id=video_start + 1)
 
 
 _QWEN2_VL = Decoder(_sizes(8192, 64, 32_768, 1e6, mrope_section=(16, 24, 24)), "chunked")
-_QWEN3_VL = Decoder(_sizes(4096, 32, 128_000, 5e5, head_dim=128, mrope_section=(24, 20, 20)), "interleaved")
+_QWEN3_VL = Decoder(
+    _sizes(4096, 32, 128_000, 5e5, head_dim=128, mrope_section=(24, 20, 20)), "interleaved", qk_norm=True
+)
 _QWEN4 = Decoder(
-    _sizes(2048, 16, 32_768, 1e4, head_dim=256, mrope_section=(11, 11, 10)), "interleaved", partial=True
+    _sizes(2048, 16, 32_768, 1e4, head_dim=256, mrope_section=(11, 11, 10)),
+    "interleaved",
+    partial=True,
+    qk_norm=True,
+    gated=True,
 )
 _QWEN3_5 = _QWEN4.assuming(partial_rotary_factor=0.25)
 _GLM = Decoder(_sizes(4096, 32, 32_768, 1e4, mrope_section=(8, 12, 12)), "chunked", "adjacent", partial=True)
@@ -77,8 +95,29 @@ _QWEN3_5_TOKENS = _tokens(248_056, 248_057)
 _OMNI = {**_QWEN_TOKENS, "audio_token_id": 151_646, "position_id_per_seconds": 25}
 
 
-def _like_qwen3_vl(decoder: Decoder, tokens: Settings = _QWEN3_5_TOKENS) -> Family:
-    return Family(decoder, _tower(1152), "timestamps", tokens)
+def _like_qwen3_vl(decoder: Decoder, tokens: Config = _QWEN3_5_TOKENS) -> Family:
+    return Family(decoder, _tower(1152), "timestamps", tokens, stamps_in_seconds=True)
+
+
+def _from_baidu(config: Config) -> Config:
+    """Baidu's config is flat, keeps the tower's merge sizes at the top, and may count t's pairs alone."""
+    if config.get("text_config") is not None:
+        return config
+    vision = dict(read_section(config, "vision_config"))
+    if "embed_dim" in vision:
+        vision["hidden_size"] = vision["embed_dim"]
+    for axis in ("spatial", "temporal"):
+        if f"{axis}_conv_size" in config:
+            vision[f"{axis}_merge_size"] = config[f"{axis}_conv_size"]
+    rope = dict(read_section(config, "rope_scaling"))
+    if "freq_allocation" in config:
+        sizes = {**FAMILIES["ernie4_5_vl_moe"].decoder.defaults, **config}
+        time = read_count(config, "freq_allocation")
+        side = (read_head_dim(sizes, "hidden_size", "num_attention_heads") // 2 - time) // 2
+        rope.setdefault("mrope_section", [side, side, time])
+    text = {**config, "rope_scaling": rope}
+    tokens = {"image_token_id": config["im_patch_id"]} if "im_patch_id" in config else {}
+    return {**config, **tokens, "text_config": text, "vision_config": vision}
 
 
 FAMILIES = {
@@ -103,15 +142,17 @@ FAMILIES = {
         "seconds",
         {**_OMNI, "seconds_per_chunk": 2},
         old_names={f"{kind}_token_id": f"{kind}_token_index" for kind in ("image", "video", "audio")},
+        frame_pixels=(128 * 28**2, 768 * 28**2),
     ),
     "qwen3_omni_moe": Family(
-        Decoder(_sizes(2048, 28, 32_768, 1e6, mrope_section=(24, 20, 20)), "interleaved"),
+        Decoder(_sizes(2048, 28, 32_768, 1e6, mrope_section=(24, 20, 20)), "interleaved", qk_norm=True),
         _tower(1152),
         "seconds",
         _OMNI,
         fractional=True,
+        frame_pixels=(128 * 32**2, 768 * 32**2),
     ),
-    "glm4v": Family(_GLM, _tower(1536, 12), "timestamps", _glm_tokens(151_343, 151_341)),
+    "glm4v": Family(_GLM, _tower(1536, 12), "timestamps", _glm_tokens(151_343, 151_341), may_be_flat=True),
     "glm4v_moe": Family(
         replace(_GLM, pairing="half").assuming(
             num_attention_heads=96, max_position_embeddings=65_536, partial_rotary_factor=0.5
@@ -119,6 +160,7 @@ FAMILIES = {
         _tower(1536, 12),
         "timestamps",
         _glm_tokens(151_363, 151_341),
+        may_be_flat=True,
     ),
     "glm46v": Family(
         _GLM,
@@ -132,6 +174,7 @@ FAMILIES = {
         _tower(1024),
         "timestamps",
         _glm_tokens(59_280, 59_258),
+        may_be_flat=True,
     ),
     "ernie4_5_vl_moe": Family(
         Decoder(
@@ -143,29 +186,46 @@ FAMILIES = {
         _tower(1280, temporal_merge_size=2),
         "frames",
         _tokens(100_295, 103_367),
+        other_types={"ernie4_5_moe_vl": _from_baidu},
     ),
     "paddleocr_vl": Family(
         Decoder(_sizes(1024, 16, 131_072, 5e5, head_dim=128, mrope_section=(16, 24, 24)), "chunked"),
-        replace(_tower(1152), patch_order="rows"),
+        replace(_tower(1152), patch_order="rows", flat_patches=False),
         "frames",
         _tokens(100_295, 100_296),
+        video=False,
         may_be_flat=True,
     ),
     "cosmos3_edge": Family(
-        replace(_QWEN3_VL, scalable=False).assuming(**_sizes(2048, 16, 131_072, 1e8)),
+        replace(_QWEN3_VL, scalable=False, qk_norm=False).assuming(**_sizes(2048, 16, 131_072, 1e8)),
         replace(_tower(1152), rotates=False),
         "timestamps",
         _tokens(19, 18),
+        stamps_in_seconds=True,
     ),
     "cosmos3_omni": replace(_like_qwen3_vl(_QWEN3_VL, _QWEN_TOKENS), borrows=("text_config",)),
 }
 TEXT_FAMILIES = {
     "llama": Decoder(_sizes(4096, 32, 2048, 1e4)),
     "qwen2": Decoder(_sizes(4096, 32, 32_768, 1e4)),
-    "qwen3": Decoder(_sizes(4096, 32, 32_768, 1e4, head_dim=128)),
+    "qwen3": Decoder(_sizes(4096, 32, 32_768, 1e4, head_dim=128), qk_norm=True),
 }
 
 # The model_types of the configs inside a family's config.
 DECODERS = {f"{name}_text": row.decoder for name, row in FAMILIES.items() if not row.borrows}
 TOWERS = {f"{name}_vision": row.tower for name, row in FAMILIES.items() if not row.borrows}
-THINKERS = {f"{name}_thinker": row for name, row in FAMILIES.items() if "audio_token_id" in row.defaults}
+THINKERS = {f"{name}_thinker": row for name, row in FAMILIES.items() if row.has_audio}
+
+
+def family_of(model_type: str) -> Family | None:
+    """None for a language model on its own."""
+    return FAMILIES.get(model_type) or THINKERS.get(model_type)
+
+
+def respelled(config: Config) -> Config:
+    """The config under the model_type that transformers has for its family."""
+    given = config.get("model_type")
+    for name, row in FAMILIES.items():
+        if isinstance(given, str) and given in row.other_types:
+            return {**row.other_types[given](config), "model_type": name}
+    return config

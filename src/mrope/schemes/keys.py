@@ -25,17 +25,18 @@ def read_head_dim(config: Config, width_key: str, heads_key: str) -> int:
     return read_count(config, width_key) // read_count(config, heads_key)
 
 
-def read_rope(config: Config, known_types: tuple[str, ...]) -> dict[str, Any]:
+def stated_rope(config: Config) -> dict[str, Any]:
     """The old and new spellings of the rotary settings as one mapping, with transformers' precedence."""
     given = read_section(config, "rope_scaling") or read_section(config, "rope_parameters")
-    if config.get("per_layer_config") or any(isinstance(value, Mapping) for value in given.values()):
+    beside = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    return {**({"rope_type": given["type"]} if "type" in given else {}), **beside, **given}
+
+
+def read_rope(config: Config, known_types: tuple[str, ...]) -> dict[str, Any]:
+    """The rotary settings, checked and with their defaults."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": None, **stated_rope(config)}
+    if config.get("per_layer_config") or any(isinstance(value, Mapping) for value in rope.values()):
         raise ValueError("all layers must share one rotation; got settings by layer or by layer type")
-    rope = {
-        "rope_type": given.get("type", "default"),
-        "rope_theta": config.get("rope_theta", 1e4),
-        "partial_rotary_factor": config.get("partial_rotary_factor"),
-        **given,
-    }
     check_float("rope_theta", rope["rope_theta"], above=1)
     if rope["rope_type"] not in known_types:
         raise ValueError(f"rope_type must be one of {', '.join(known_types)}; got {rope['rope_type']!r}")

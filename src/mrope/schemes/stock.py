@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mrope.schemes.configs import find_decoder, read_config
-from mrope.schemes.families import Decoder
+from mrope.schemes.families import Decoder, respelled
 from mrope.schemes.keys import Config, read_section
 from mrope.schemes.scalings import write_scaling
 from mrope.schemes.scheme import Scheme
@@ -16,9 +16,10 @@ from mrope.spec.origin import find_origin
 def stock_settings(scheme: Scheme, config: Config) -> dict[str, Any] | None:
     """The `rope_parameters` of the text config with which `config` gives exactly `scheme`, or None.
 
-    They take the place of the config's own `rope_parameters` and `rope_scaling`. No other setting changes,
+    They take the place of its own `rope_parameters` and `rope_scaling`. No other setting changes,
     so a scheme with a layout, another rule or another tower has none.
     """
+    config = respelled(config)
     decoder, path = find_decoder(config)
     if (found := find_origin(scheme.text)) is None:
         return None
@@ -48,7 +49,6 @@ def _allocation_settings(decoder: Decoder, spec: Spec) -> dict[str, Any]:
 
 
 def _with_settings(config: Config, path: Sequence[str], settings: Config) -> Config:
-    edited = {key: value for key, value in config.items() if key not in ("rope_scaling", "rope_parameters")}
     if not path:
-        return {**edited, "rope_parameters": settings}
-    return {**edited, path[0]: _with_settings(read_section(config, path[0]), path[1:], settings)}
+        return {**config, "rope_scaling": None, "rope_parameters": settings}
+    return {**config, path[0]: _with_settings(read_section(config, path[0]), path[1:], settings)}
