@@ -4,14 +4,17 @@ import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import mrope
 from mrope import Dynamic, Layout, LongRoPE, Rule, Scheme, Spec, YaRN
 from mrope.schemes.presets import PRESETS
+from mrope.schemes.scheme import FORMAT
 from mrope.schemes.variants import VARIANTS
 
-VERSION_1 = Path(__file__).with_name("version1.json")  # Never edit it: add a file for each new version.
+VERSION_1 = Path(__file__).with_name("version1.json")  # Never edit these: add a file for each new version.
+LATEST = Path(__file__).with_name(f"version{FORMAT.version}.json")
 
 
 def test_version_1_is_read():
@@ -22,9 +25,29 @@ def test_version_1_is_read():
     assert scheme.layout == Layout.scaled((4, 8, 6), time_step=0.5)
 
 
-def test_version_1_is_written(tmp_path):
-    mrope.load(VERSION_1).save(tmp_path / "scheme.json")
-    assert json.loads((tmp_path / "scheme.json").read_bytes()) == json.loads(VERSION_1.read_bytes())
+def test_version_2_is_read_with_its_base_and_scaling():
+    scheme = mrope.load(VERSION_1.with_name("version2.json"))
+    assert scheme.text.differences(Spec.chunked(8, (2, 1, 1), base=100, scaling=YaRN(2, 16))) == []
+    assert (scheme.text.origin.base, scheme.text.origin.scaling) == (100, YaRN(2, 16))
+
+
+def test_the_latest_version_is_written(tmp_path):
+    mrope.load(LATEST).save(tmp_path / "scheme.json")
+    assert json.loads((tmp_path / "scheme.json").read_bytes()) == json.loads(LATEST.read_bytes())
+
+
+def test_a_saved_scheme_can_take_another_scaling(tmp_path):
+    model = mrope.load("qwen3-vl").variant("hope")
+    model.scaled(YaRN(np.float64(3), np.int64(512))).save(tmp_path / "scheme.json")
+    assert mrope.load(tmp_path / "scheme.json").scaled(None) == model
+
+
+def test_the_tables_prevail_over_an_origin_that_does_not_give_them():
+    saved = json.loads(LATEST.read_bytes())
+    saved["origin"]["base"] = 200
+    assert mrope.load(saved) == mrope.load(LATEST)
+    with pytest.raises(ValueError, match="base of these frequencies is unknown"):
+        mrope.load(saved).scaled(None)
 
 
 STRETCHED = mrope.load("qwen3-vl").replace(text=Spec.cyclic(48, scaling=Dynamic(2, 4096)))
@@ -43,6 +66,7 @@ def test_round_trips_are_exact(tmp_path, scheme):
     scheme.save(str(tmp_path / "scheme.json"))
     assert json.loads((tmp_path / "scheme.json").read_bytes()) == scheme.to_dict()
     copies = (mrope.load(tmp_path / "scheme.json"), Scheme.from_dict(scheme.to_dict()))
+    assert all(each.to_dict() == scheme.to_dict() for each in copies)
     assert {*copies, pickle.loads(pickle.dumps(scheme))} == {scheme}
 
 
@@ -51,7 +75,7 @@ def test_a_scheme_stored_in_a_config_outranks_the_family(tmp_path):
     config["mrope_scheme"] = SCHEMES["hope"].to_dict()
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert mrope.load(config) == mrope.load(tmp_path) == SCHEMES["hope"]
-    with pytest.raises(ValueError, match=r"saved scheme must be a mapping .*got 'hope'"):
+    with pytest.raises(ValueError, match=r"must be a mapping .*got 'hope'"):
         mrope.load(config | {"mrope_scheme": "hope"})
 
 
@@ -83,7 +107,12 @@ def test_save_needs_a_place_for_a_file(tmp_path, name):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda saved: saved.update(version=2, news=1), "version 2 .*reads up to 1; upgrade"),
+        (lambda saved: saved.update(version=99, news=1), "version 99 .*reads up to .*; upgrade"),
+        (lambda saved: saved.pop("origin"), "must have the key 'origin'"),
+        (lambda saved: saved.update(origin=3), "origin must have the keys"),
+        (lambda saved: saved["origin"].update(base=0), "base must be above 1"),
+        (lambda saved: saved["origin"].update(scaling="YaRN"), "must have a known type"),
+        (lambda saved: saved["origin"]["scaling"].pop("truncate"), "scaling must have the keys"),
         (lambda saved: saved.update(version="1"), "version must"),
         (lambda saved: saved.update(text=None), "text must be a Spec"),
         (lambda saved: saved.update(vision=[1]), "vision must have the keys"),
@@ -108,7 +137,7 @@ def test_save_needs_a_place_for_a_file(tmp_path, name):
     ],
 )
 def test_altered_files_are_refused(edit, message):
-    saved = json.loads(VERSION_1.read_bytes())
+    saved = json.loads(LATEST.read_bytes())
     edit(saved)
     with pytest.raises(ValueError, match=message):
         mrope.load(saved)

@@ -30,7 +30,7 @@ def test_every_layout_runs_on_every_task(capsys):
     out, err = capsys.readouterr()
     saved = json.loads((FOLDER / "results.json").read_text())
     assert json.loads(out) == saved
-    assert (saved["format"], saved["version"]) == ("mrope-study", 1)
+    assert (saved["format"], saved["version"]) == ("mrope-study", 2)
     assert {task: tuple(scores) for task, scores in saved["scores"].items()} == dict.fromkeys(TASKS, BUILT_IN)
     assert "40/40 tracking, shared, seed 0" in err
     assert (FOLDER / "accuracy.png").read_bytes().startswith(b"\x89PNG")

@@ -10,6 +10,7 @@ from mrope.spec.numbers import check_int
 
 # Okabe and Ito's palette, whose colours stay apart under each common kind of colour blindness.
 COLOURS = {"t": "#D55E00", "h": "#0072B2", "w": "#009E73", UNROTATED: "#999999"}
+PICTURES = (".png", ".svg")
 LONG_NAMES = {"t": "time", "h": "height", "w": "width"}
 _SLOWEST = 1e-100  # Radians a step. The base of a slower pair might not fit a float.
 

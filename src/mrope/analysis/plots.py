@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mrope.analysis.files import PICTURES, FilePath, check_target
-from mrope.analysis.layout import COLOURS, LONG_NAMES, letters
+from mrope.analysis.layout import COLOURS, LONG_NAMES, PICTURES, letters
 from mrope.analysis.spectrum import MAX_COMPARED, Spectrum, period, spectrum
 from mrope.analysis.words import figure as number
 from mrope.analysis.words import printable, shortened
-from mrope.schemes.writing import write_whole
+from mrope.schemes.files import FilePath, check_target, write_atomically
 from mrope.spec import AXIS_NAMES, Spec
 from mrope.spec.numbers import check_int
 
@@ -153,7 +152,7 @@ def save(figure: Figure, path: FilePath, *, overwrite: bool = False) -> None:
     """Write a PNG or an SVG, as the name says. The file appears whole or not at all."""
     target, content = check_target(path, PICTURES, overwrite), io.BytesIO()
     figure.savefig(content, format=os.fspath(path)[-3:].lower(), dpi=120)
-    write_whole(target, content.getvalue())
+    write_atomically(target, content.getvalue())
 
 
 def _spectra(models: Models) -> dict[str, Spectrum]:

@@ -7,14 +7,13 @@ import torch
 
 from mrope.analysis.diagnosis import diagnose
 from mrope.analysis.fault import Fault
-from mrope.analysis.files import FilePath, check_source, check_target
 from mrope.analysis.identify import NotARotation, measure
 from mrope.analysis.layout import allocation_name, checkpoint_of, spec_of
 from mrope.analysis.placement import PlaceFunction, placement_faults, prompts
 from mrope.analysis.probe import FARTHEST, MAX_POSITION, MAX_VALUES, Array, Probe, RotateFunction
 from mrope.analysis.stock import Stock
 from mrope.analysis.words import cause_of, counted
-from mrope.schemes.writing import write_whole
+from mrope.schemes.files import FilePath, check_source, check_target, write_atomically
 from mrope.spec import Spec
 
 _MAX_FILE_BYTES = 16 * MAX_VALUES  # The largest probe in float64, twice over.
@@ -94,7 +93,7 @@ def write_probe(
     """Save float32 `x` and int64 `ids` as safetensors for a port to rotate, and return their shapes."""
     target = check_target(path, (".safetensors",), overwrite)
     tensors = _probe_for(spec_of(model, vision), heads, max_position).tensors()
-    write_whole(target, safetensors.torch.save(tensors, {"about": _ABOUT}))
+    write_atomically(target, safetensors.torch.save(tensors, {"about": _ABOUT}))
     return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
 

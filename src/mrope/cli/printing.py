@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich.console import Console, Group
 
 from mrope.analysis.words import printable
-from mrope.schemes.writing import json_fields
+from mrope.schemes.formats import json_fields
 
 
 def console(stderr: bool = False) -> Console:

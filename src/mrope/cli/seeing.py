@@ -85,8 +85,9 @@ def positions(
     \b
     Example: mrope positions qwen2.5-vl 15 video:1280x720:90s 8 --fps 1
     """
-    from mrope.analysis.files import PICTURES, check_target
+    from mrope.analysis.layout import PICTURES
     from mrope.cli import printing, tables
+    from mrope.schemes.files import check_target
 
     if plot is not None:
         check_target(plot, PICTURES, force)

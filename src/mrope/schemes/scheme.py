@@ -1,26 +1,27 @@
 """`Scheme`, and the JSON that it is saved as."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from mrope.positions.layout import Layout
 from mrope.positions.rule import Rule
+from mrope.schemes.files import FilePath, resolve_target, write_atomically
+from mrope.schemes.formats import Format, json_fields
 from mrope.schemes.variants import variant
-from mrope.schemes.writing import json_fields, place_for_file, write_whole
 from mrope.spec import Scaling, Spec
-from mrope.spec.allocation import check_keys
-from mrope.spec.origin import rescale
+from mrope.spec.numbers import check_keys
+from mrope.spec.origin import find_origin, rescale
+from mrope.spec.scaling import Origin
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from mrope.positions.result import Positions
 
-FORMAT = "mrope-scheme"
-VERSION = 1
+# A new field of Spec, Rule, Layout or a scaling needs a new version, and a migration that adds it.
+FORMAT = Format("mrope-scheme", 2, {1: lambda saved: {**saved, "origin": None}})
 _PARTS: dict[str, Any] = {"text": Spec, "vision": Spec, "rule": Rule, "layout": Layout}
 
 
@@ -104,34 +105,30 @@ class Scheme:
 
     def to_dict(self) -> dict[str, Any]:
         """What `save` writes: lists, strings and numbers alone."""
-        document: dict[str, Any] = json.loads(json.dumps(self, default=json_fields))
-        return {"format": FORMAT, "version": VERSION, **document}
+        found = find_origin(self.text)
+        body = {**json_fields(self), "origin": found[0].to_dict() if found else None}
+        return FORMAT.stamp(json.loads(json.dumps(body, default=json_fields)))
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
         """Undo `to_dict`. No key has a default, so that no later default can change what was saved."""
-        if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
-            raise ValueError(
-                f"a saved scheme must be a mapping with the format {FORMAT!r}; got {saved!r:.80}"
-            )
-        version = saved.get("version")
-        if type(version) is not int or version < 1:
-            raise ValueError(f"a saved scheme's version must be a positive integer; got {version!r}")
-        if version > VERSION:
-            raise ValueError(
-                f"the scheme is of version {version} and this mrope reads up to {VERSION}; upgrade it"
-            )
-        parts = {name: part for name, part in saved.items() if name not in ("format", "version")}
+        parts = FORMAT.upgrade(saved)
+        if "origin" not in parts:
+            raise ValueError(f"a saved scheme must have the key 'origin'; got {list(parts)}")
+        origin = parts.pop("origin")
         check_keys("a saved scheme", parts, cls)
         for name, kind in _PARTS.items():
             if parts[name] is not None:
                 check_keys(name, parts[name], kind)
                 parts[name] = Spec.from_dict(parts[name]) if kind is Spec else kind(**parts[name])
-        return cls(**parts)
+        scheme = cls(**parts)
+        if origin is None:
+            return scheme
+        return replace(scheme, text=replace(scheme.text, origin=Origin.from_dict(origin)))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: FilePath) -> None:
         """Write JSON that `load` reads back. The file appears whole or not at all."""
-        write_whole(place_for_file(path), (json.dumps(self.to_dict(), indent=2) + "\n").encode())
+        write_atomically(resolve_target(path), (json.dumps(self.to_dict(), indent=2) + "\n").encode())
 
     def _require_rule(self, user: str) -> Rule:
         if self.rule is None:

@@ -63,13 +63,13 @@ def open_checkpoint(source: object, revision: str | None = None) -> Checkpoint:
             f"got {type(source).__name__}"
         )
     document = respelled(document)
-    return Checkpoint(_read(document), {} if document.get("format") == FORMAT else document)
+    return Checkpoint(_read(document), {} if document.get("format") == FORMAT.name else document)
 
 
 def _read(document: Mapping[str, Any]) -> Scheme:
     if document.get(STORED_KEY) is not None:
         return Scheme.from_dict(document[STORED_KEY])
-    return Scheme.from_dict(document) if document.get("format") == FORMAT else read_config(document)
+    return Scheme.from_dict(document) if document.get("format") == FORMAT.name else read_config(document)
 
 
 def file_on_disk(name: str) -> str | None:

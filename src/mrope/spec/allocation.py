@@ -1,12 +1,12 @@
 """`Spec`, and the named ways to share a head's pairs among the axes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
 from mrope.spec.differences import differences
-from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_int, check_list
+from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_int, check_keys, check_list
 from mrope.spec.scaling import Origin, Scaling, Slot, scaled_table
 from mrope.spec.stretch import DynamicScaling, stretched
 
@@ -209,14 +209,6 @@ class Spec:
         frequencies = tuple(rate * (name != UNROTATED) for name, rate in zip(letters, table, strict=True))
         pairing = options.get("pairing", "half")
         return cls(head_dim, axes, frequencies, pairing, amplitude, stretch=stretch, origin=origin)
-
-
-def check_keys(name: str, saved: object, kind: Any) -> None:
-    """Refuse what is not a mapping with exactly the fields of the dataclass `kind`."""
-    keys = [each.name for each in fields(kind) if each.compare]
-    if not isinstance(saved, Mapping) or set(saved) != set(keys):
-        found = list(saved) if isinstance(saved, Mapping) else type(saved).__name__
-        raise ValueError(f"{name} must have the keys {keys}; got {found}")
 
 
 def _count_pairs(head_dim: int, options: Options) -> int:

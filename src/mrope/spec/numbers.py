@@ -1,9 +1,11 @@
-"""Checks that turn an argument into a plain Python number."""
+"""Checks that make plain Python numbers and lists of arguments and of saved data."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from itertools import islice
 from numbers import Integral, Real
+from typing import Any
 
 MAX_HEAD_DIM = 2048
 
@@ -33,6 +35,14 @@ def check_list(name: str, values: object, low: int, high: int) -> list[object]:
             f"{name} must hold {count} numbers; got {'more' if len(items) > high else len(items)}"
         )
     return items
+
+
+def check_keys(name: str, saved: object, kind: Any) -> None:
+    """Refuse what is not a mapping with exactly the fields that the dataclass `kind` is compared by."""
+    keys = [each.name for each in fields(kind) if each.compare]
+    if not isinstance(saved, Mapping) or set(saved) != set(keys):
+        found = list(saved) if isinstance(saved, Mapping) else type(saved).__name__
+        raise ValueError(f"{name} must have the keys {keys}; got {found}")
 
 
 def _is_finite(value: Real) -> bool:

@@ -1,11 +1,11 @@
 """Frequency tables, and the scaling that stretches them over a longer context."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import get_args
+from typing import Any, Self, get_args
 
-from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_list
+from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_keys, check_list
 from mrope.spec.stretch import DynamicScaling, check_length
 
 Slot = tuple[int, int]  # A pair's place in its frequency table, fastest first, and that table's size.
@@ -160,6 +160,28 @@ class Origin:
         if self.scaling is not None and not isinstance(self.scaling, Scaling):
             kinds = ", ".join(f"mrope.{kind.__name__}" for kind in get_args(Scaling))
             raise ValueError(f"scaling must be None or one of {kinds}; got {self.scaling!r}")
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.scaling is None:
+            return {"base": self.base, "scaling": None}
+        # The scalings keep their arguments as given, and JSON takes no NumPy numbers.
+        values = {
+            name: value.item() if hasattr(value, "item") else value
+            for name, value in vars(self.scaling).items()
+        }
+        return {"base": self.base, "scaling": {"type": type(self.scaling).__name__, **values}}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        check_keys("origin", saved, cls)
+        if (scaling := saved["scaling"]) is None:
+            return cls(saved["base"])
+        for kind in get_args(Scaling):
+            if isinstance(scaling, Mapping) and scaling.get("type") == kind.__name__:
+                values = {name: value for name, value in scaling.items() if name != "type"}
+                check_keys("scaling", values, kind)
+                return cls(saved["base"], kind(**values))
+        raise ValueError(f"a saved scaling must have a known type, such as 'YaRN'; got {scaling!r:.80}")
 
 
 def scaled_table(slots: Sequence[Slot], origin: Origin) -> tuple[list[float], float, DynamicScaling | None]:

@@ -7,8 +7,8 @@ from itertools import product
 from typing import NamedTuple
 
 from mrope.analysis.bench import read_device
-from mrope.analysis.files import FilePath
-from mrope.schemes.writing import json_fields
+from mrope.schemes.files import FilePath
+from mrope.schemes.formats import json_fields
 from mrope.spec.numbers import check_int
 from mrope.study.encodings import BUILT_IN, Layouts, read_encodings
 from mrope.study.folder import add_to_folder
@@ -63,9 +63,8 @@ def run_study(
     encodings, heads, head_dim = read_encodings(layouts)
 
     settings = Settings(steps, usual.test_videos, heads, head_dim)
-    definitions = json.loads(
-        json.dumps(encodings, default=json_fields)
-    )  # Lists for tuples, as when read back.
+    # Lists for tuples, as when they are read back.
+    definitions = json.loads(json.dumps(encodings, default=json_fields))
     results = add_to_folder(folder, Results(settings, definitions))
     finished = {run.key for run in results.runs}
     wanted = list(product(range(seed, seed + seeds), dict.fromkeys(tasks), encodings))

@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from mrope.analysis.files import FilePath
-from mrope.schemes.writing import write_whole
+from mrope.schemes.files import FilePath, write_atomically
 from mrope.study.results import Results
 
 RESULTS, PICTURE = "results.json", "accuracy.png"
@@ -34,7 +33,7 @@ def add_to_folder(path: FilePath, results: Results) -> Results:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ValueError(f"the folder {str(folder)!r} cannot be made: {error.strerror}") from error
-    write_whole(folder / RESULTS, results.to_json().encode())
+    write_atomically(folder / RESULTS, results.to_json().encode())
     return results
 
 

@@ -9,12 +9,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from mrope.schemes import scheme
+from mrope.schemes.formats import Format
 from mrope.spec.numbers import check_float, check_int
 from mrope.study.encodings import MAX_LAYOUTS
 from mrope.study.tasks import TASKS, TESTS
 
-FORMAT = "mrope-study"
-VERSION = 1  # Raise it also when the tasks, the model or its training change: older runs no longer compare.
+# A new field of Settings, Run or Encoding needs a new version, and a migration that adds it. If the tasks,
+# the model or its training change, older runs no longer compare, and the migration must raise a ValueError.
+FORMAT = Format("mrope-study", 2, {1: lambda saved: {**saved, "scheme_version": 1}})
 MAX_SEED = 2**32
 
 
@@ -92,7 +95,9 @@ class Results:
         return replace(self, layouts=layouts, runs=tuple(runs))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, **asdict(self), "scores": self.scores()}
+        return FORMAT.stamp(
+            {"scheme_version": scheme.FORMAT.version, **asdict(self), "scores": self.scores()}
+        )
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1, default=asdict, allow_nan=False) + "\n"
@@ -103,12 +108,13 @@ class Results:
             document = json.loads(text)
         except (ValueError, RecursionError):
             document = None
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
+        if not isinstance(document, dict) or document.get("format") != FORMAT.name:
             raise ValueError("it does not hold a study's results")
-        if (version := document.get("version")) != VERSION:
-            raise ValueError(f"it is of version {version!r:.20}, and this mrope reads version {VERSION}")
+        document = FORMAT.upgrade(document)
+        if isinstance(version := document.get("scheme_version"), int) and version > scheme.FORMAT.version:
+            raise ValueError(f"its layouts are of the newer scheme version {version}; upgrade mrope")
         try:
-            layouts = dict(document["layouts"])
+            layouts = {name: _upgraded(each, version) for name, each in dict(document["layouts"]).items()}
             runs = tuple(_checked(Run(**run), layouts) for run in document["runs"])
             return cls(Settings(**document["settings"]), layouts, runs)
         except (KeyError, TypeError, ValueError) as error:
@@ -128,6 +134,15 @@ def _student(freedom: int) -> float:
     edges = np.linspace(0, math.pi / 2, 2001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
     return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+
+
+def _upgraded(definition: dict[str, Any], version: object) -> dict[str, Any]:
+    """A layout's definition holds parts of a scheme, so it takes the migrations of the scheme format."""
+    if definition["spec"] is None:
+        return definition
+    parts = {"text": definition["spec"], "vision": None, "rule": None, "layout": definition["layout"]}
+    parts = scheme.FORMAT.upgrade({"format": scheme.FORMAT.name, "version": version, "origin": None, **parts})
+    return {**definition, "spec": parts["text"], "layout": parts["layout"]}
 
 
 def _checked(run: Run, layouts: dict[str, Any]) -> Run:
