@@ -9,9 +9,9 @@ import pytest
 
 import mrope
 
-PACKAGE = Path(mrope.__file__).parent
+ROOT = Path(mrope.__file__).parent
 CORE = ["spec", "positions", "rotary", "schemes"]
-# What each room may import besides itself: whole rooms, or single modules that hold only checks.
+# What each package may import besides itself: whole packages, or single modules that hold only checks.
 ALLOWED = {
     "spec": [],
     "positions": ["spec.numbers"],
@@ -19,10 +19,12 @@ ALLOWED = {
     "schemes": ["spec", "positions"],
     "integrations": CORE,
     "analysis": CORE,
-    "study": [*CORE, "analysis"],
-    "cli": [*CORE, "integrations", "analysis", "study"],
+    "verification": [*CORE, "analysis"],
+    "experiments": [*CORE, "analysis"],
+    "study": [*CORE, "analysis", "experiments"],
+    "cli": [*CORE, "integrations", "analysis", "verification", "experiments", "study"],
 }
-MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.glob("*/**/*.py"))
+MODULES = sorted(path.relative_to(ROOT) for path in ROOT.glob("*/**/*.py"))
 
 
 def names_used(source, package):
@@ -39,19 +41,19 @@ def names_used(source, package):
 
 
 def strays(source, package):
-    room = package.split(".")[1]
+    top = package.split(".")[1]
     ours = (name.removeprefix("mrope.") for name in names_used(source, package) if name.startswith("mrope."))
-    allowed = tuple(f"{each}." for each in [room, *ALLOWED[room]])
-    return [name for name in ours if not f"{mrope._ROOM_OF.get(name, name)}.".startswith(allowed)]
+    allowed = tuple(f"{each}." for each in [top, *ALLOWED[top]])
+    return [name for name in ours if not f"{mrope._MODULE_OF.get(name, name)}.".startswith(allowed)]
 
 
-@pytest.mark.parametrize("room", sorted({module.parts[0] for module in MODULES}))
-def test_a_room_imports_only_from_below(room):
+@pytest.mark.parametrize("top", sorted({module.parts[0] for module in MODULES}))
+def test_a_package_imports_only_from_below(top):
     found = [
         (str(module), name)
         for module in MODULES
-        if module.parts[0] == room
-        for name in strays((PACKAGE / module).read_text("utf-8"), ".".join(["mrope", *module.parts[:-1]]))
+        if module.parts[0] == top
+        for name in strays((ROOT / module).read_text("utf-8"), ".".join(["mrope", *module.parts[:-1]]))
     ]
     assert found == []
 

@@ -75,7 +75,7 @@ def test_axial_sections_each_span_a_table():
     [
         (Linear(4), 1, [0.25, 0.025, 0.0025, 0.00025]),
         (Proportional(0.5, 2), 1, [0.5, 0.05, 0, 0]),
-        # 15.9, 1.59, 0.159 and 0.0159 turns in 100 steps
+        # 15.9, 1.59, 0.159 and 0.0159 rotations in 100 steps
         (Llama3(8, 100), 1, [1, 0.1 * (1 - 7 / 8 * (4 - 10 / math.tau) / 3), 0.01 / 8, 0.001 / 8]),
         (Dynamic(7, 100), 100, [1, 0.1, 0.01, 0.001]),
         (Dynamic(7, 100), 200, [1, 0.1 / 2, 0.01 / 4, 0.001 / 8]),
@@ -88,7 +88,7 @@ def test_scalings(scaling, length, expected):
 
 
 @pytest.mark.parametrize(
-    ("other", "words"),
+    ("other", "lines"),
     [
         (Spec.chunked(128, (24, 20, 20)), []),
         (Spec.interleaved(128, (24, 20, 20)), ["43 of 64 pairs read another axis"]),
@@ -108,8 +108,8 @@ def test_scalings(scaling, length, expected):
         ),
     ],
 )
-def test_differences(other, words):
-    assert Spec.chunked(128, (24, 20, 20)).differences(other) == words
+def test_differences(other, lines):
+    assert Spec.chunked(128, (24, 20, 20)).differences(other) == lines
 
 
 def test_every_field_survives_json():

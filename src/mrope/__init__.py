@@ -7,14 +7,9 @@ if TYPE_CHECKING:
     from mrope import integrations as integrations
     from mrope.analysis.bench import bench as bench
     from mrope.analysis.explain import explain as explain
-    from mrope.analysis.identify import NotARotation as NotARotation
-    from mrope.analysis.identify import identify as identify
     from mrope.analysis.spectrum import compare as compare
     from mrope.analysis.spectrum import spectrum as spectrum
     from mrope.analysis.trace import trace as trace
-    from mrope.analysis.verify import verify as verify
-    from mrope.analysis.verify import verify_outputs as verify_outputs
-    from mrope.analysis.verify import write_probe as write_probe
     from mrope.integrations.collator import PackingCollator as PackingCollator
     from mrope.integrations.patching import patch as patch
     from mrope.integrations.patching import unpatch as unpatch
@@ -38,9 +33,14 @@ if TYPE_CHECKING:
     from mrope.spec import Proportional as Proportional
     from mrope.spec import Spec as Spec
     from mrope.spec import YaRN as YaRN
+    from mrope.verification.identify import NotARotation as NotARotation
+    from mrope.verification.identify import identify as identify
+    from mrope.verification.verify import verify as verify
+    from mrope.verification.verify import verify_outputs as verify_outputs
+    from mrope.verification.verify import write_probe as write_probe
 
-# Rooms load on first use, so that reading a config does not import torch.
-_ROOMS = {
+# Modules load on first use, so that reading a config does not import torch.
+_MODULES = {
     "spec": ("Dynamic", "Linear", "Llama3", "LongRoPE", "Proportional", "Spec", "YaRN"),
     "positions.layout": ("Layout",),
     "positions.result": ("Positions",),
@@ -53,13 +53,13 @@ _ROOMS = {
     "integrations.streaming": ("StreamingCache",),
     "analysis.bench": ("bench",),
     "analysis.explain": ("explain",),
-    "analysis.identify": ("NotARotation", "identify"),
+    "verification.identify": ("NotARotation", "identify"),
     "analysis.spectrum": ("compare", "spectrum"),
     "analysis.trace": ("trace",),
-    "analysis.verify": ("verify", "verify_outputs", "write_probe"),
+    "verification.verify": ("verify", "verify_outputs", "write_probe"),
 }
-_ROOM_OF = {name: room for room, names in _ROOMS.items() for name in names}
-__all__ = sorted(_ROOM_OF)
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_MODULE_OF)
 
 
 def __dir__() -> list[str]:
@@ -71,7 +71,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "integrations":  # A checkpoint's notice names mrope.integrations.from_pretrained.
             return import_module("mrope.integrations")
-        if name not in _ROOM_OF:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'mrope' has no attribute {name!r}")
-        globals()[name] = value = getattr(import_module(f"mrope.{_ROOM_OF[name]}"), name)
+        globals()[name] = value = getattr(import_module(f"mrope.{_MODULE_OF[name]}"), name)
         return value

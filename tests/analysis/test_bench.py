@@ -8,7 +8,7 @@ from mrope import Spec
 from mrope.analysis import timing
 from mrope.analysis.workload import Workload
 from mrope.schemes.presets import PRESETS
-from tests.analysis.ports import port
+from tests.verification.ports import port
 
 QUICK = {"compiled": False, "seconds": 1e-3, "dtype": torch.float32, "device": "cpu"}
 

@@ -12,8 +12,8 @@ from PIL import Image
 import mrope
 from mrope import Spec
 from mrope.analysis import plots
-from mrope.analysis.layout import COLOURS
-from tests.analysis.ports import INTERLEAVED, correct, table
+from mrope.analysis.specs import COLOURS
+from tests.verification.ports import INTERLEAVED, correct, table
 
 
 def overlap(offsets, channels=slice(None)):

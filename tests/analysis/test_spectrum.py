@@ -7,7 +7,7 @@ import torch
 
 import mrope
 from mrope import Spec
-from tests.analysis.ports import CHUNKED, INTERLEAVED, port
+from tests.verification.ports import CHUNKED, INTERLEAVED, port
 
 
 def period(base, pair):
@@ -97,7 +97,7 @@ def test_compare_takes_two_to_eight(models):
 def test_the_worked_example():
     shown = mrope.explain()
     assert [round(value, 4) for value in shown.result] == [0.5403, 0.8415, 1.9514, 1.0917, -0.0065, 3.0]
-    assert [round(turn.period, 2) for turn in shown.turns] == [6.28, 135.37, 2916.40]
+    assert [round(pair.period, 2) for pair in shown.turns] == [6.28, 135.37, 2916.40]
 
 
 @pytest.mark.parametrize("pairing", ["half", "adjacent"])
@@ -110,15 +110,15 @@ def test_explain_agrees_with_a_port(pairing):
     expected = rotate(x.view(1, 1, 1, 16), torch.tensor([5, 9, 12]).view(3, 1, 1))
     shown = mrope.explain(spec, x.tolist(), [5, 9, 12])
     torch.testing.assert_close(torch.tensor(shown.result), expected.flatten())
-    assert [round(turn.angle / turn.frequency) for turn in shown.turns] == [5, 9, 12, 12, 9, 5]
+    assert [round(pair.angle / pair.frequency) for pair in shown.turns] == [5, 9, 12, 12, 9, 5]
 
 
 def test_explain_follows_the_head():
-    turns = [
+    pairs = [
         mrope.explain(Spec.by_head(2, "thw-"), position=[5, 9, 12], head=head).turns[0] for head in range(4)
     ]
-    assert [turn.angle for turn in turns] == [5, 9, 12, 0]
-    assert turns[3].period is None
+    assert [pair.angle for pair in pairs] == [5, 9, 12, 0]
+    assert pairs[3].period is None
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from transformers.video_utils import load_video
 import mrope
 from mrope.schemes.families import FAMILIES
 from mrope.schemes.presets import PRESETS
-from tests.analysis.test_stock import NEEDED
+from tests.schemes.stock import smallest_config
 
 MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
@@ -49,7 +49,7 @@ def test_text_between_frames():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_places_an_image_and_a_video(family):
-    config = {"model_type": family, **NEEDED.get(family, {})}
+    config = smallest_config(family)
     gap = 4 if mrope.load(config).rule.video_time == "timestamps" else None
     _, image, _, video = mrope.trace(config, [2, "grid:3x5", 1, "grid:2x4x6"], frame_gap=gap).segments
     assert image.ranges == {"t": (2, 2), "h": (2, 4), "w": (2, 6)}

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import mrope
 from mrope.cli.app import main
 from mrope.schemes.presets import PRESETS
-from tests.analysis.ports import CHUNKED, INTERLEAVED, chunked
+from tests.verification.ports import CHUNKED, INTERLEAVED, chunked
 
 COMMANDS = ["inspect", "compare", "positions", "explain", "verify", "bench", "study"]
 CONFIG = json.dumps({"model_type": "qwen3_vl", "text_config": {"rope_theta": 5e6}}, indent=1)
@@ -102,13 +102,13 @@ def test_positions(run):
 
 def test_explain(run):
     assert "Result: [0.5403, 0.8415, 1.9514, 1.0917, -0.0065, 3.0000]" in run("explain")
-    turns = json.loads(run("explain qwen3-vl --position 5,9,12 --json"))["turns"]
-    assert [round(turn["angle"] / turn["frequency"]) for turn in turns[:3]] == [5, 9, 12]
+    pairs = json.loads(run("explain qwen3-vl --position 5,9,12 --json"))["turns"]
+    assert [round(pair["angle"] / pair["frequency"]) for pair in pairs[:3]] == [5, 9, 12]
     assert "Result: [-0.4161, 0.9093]" in run("explain --vector 1,0 --position 2")
 
 
 def test_verify_a_function_in_the_current_folder(run):
-    Path("chatty_port.py").write_text("from tests.analysis.ports import *\nprint('loaded')")
+    Path("chatty_port.py").write_text("from tests.verification.ports import *\nprint('loaded')")
     assert "No fault found" in run("verify qwen3-vl --function chatty_port:correct --dtype bfloat16")
     assert "chunked where the model is interleaved" in run(
         "verify qwen3-vl --function chatty_port:chunked", status=1

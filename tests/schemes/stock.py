@@ -30,12 +30,17 @@ def _repairs(decoder):
     return {}
 
 
-def document_of(family, text=(), **settings):
+def smallest_config(family, text=(), **settings):
     """A config.json that leaves to the class whatever it can."""
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     own = copy.deepcopy({"text_config": _repairs(FAMILIES[family].decoder) | dict(text), **settings})
     return {"model_type": family, **({"thinker_config": _THINKER | own} if family in OMNI else own)}
+
+
+def document_of(family, text=(), **settings):
+    """The same, for a test that needs the family's classes."""
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
+    return smallest_config(family, text, **settings)
 
 
 def config_of(document):

@@ -42,8 +42,8 @@ def assert_same_text_rotation(spec, model, ids):
     q, k = torch.randn(2, ids.shape[1], 2, ids.shape[2], spec.head_dim)
     expected = modeling.apply_rotary_pos_emb(q, k, *tables(q, ids))
     # The error is that of transformers' float32 angles.
-    turned = mrope.Rope(spec)(q, k, ids, heads_first=True)
-    torch.testing.assert_close(turned, expected, rtol=0, atol=1e-6 * ids.max().item())
+    rotated = mrope.Rope(spec)(q, k, ids, heads_first=True)
+    torch.testing.assert_close(rotated, expected, rtol=0, atol=1e-6 * ids.max().item())
 
 
 def tower_ids(model, rotary, grids):

@@ -31,7 +31,7 @@ SCALINGS = [
     {"rope_type": "proportional", "partial_rotary_factor": 0.3, "factor": 2.0},
     {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 512},
 ]
-# Each turns 32 pairs: the whole head, a quarter of it, and half of it in adjacent pairs.
+# Each rotates 32 pairs: the whole head, a quarter of it, and half of it in adjacent pairs.
 MODELS = {
     "llama": ("LlamaRotaryEmbedding", 1, {}),
     "qwen3_vl": ("Qwen3VLTextRotaryEmbedding", 1, {"mrope_section": [12, 11, 9]}),

@@ -140,8 +140,8 @@ def test_diffusion_tables_equal_complex_multiplication(preset, channels, base):
     angles = torch.cat([cells[:, [axis]] * table for axis, table in enumerate(tables)], dim=1)
     q = torch.randn(1, 60, 2, 128, generator=torch.Generator().manual_seed(0))
     expected = torch.view_as_complex(q.double().unflatten(3, (64, 2))) * torch.exp(1j * angles)[:, None]
-    turned, _ = mrope.Rope(mrope.load(preset).text)(q, q, mrope.place([Video(3, 4, 5)]).ids)
-    torch.testing.assert_close(turned, torch.view_as_real(expected).flatten(3).float())
+    rotated, _ = mrope.Rope(mrope.load(preset).text)(q, q, mrope.place([Video(3, 4, 5)]).ids)
+    torch.testing.assert_close(rotated, torch.view_as_real(expected).flatten(3).float())
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,6 @@
 """Whole studies of a few steps: repeating, resuming, and what is refused."""
 
 import json
-import multiprocessing
-import os
-import time
-from contextlib import closing
 from functools import partial
 
 import pytest
@@ -12,8 +8,7 @@ import torch
 
 from mrope import Spec
 from mrope.study.experiment import run_study
-from mrope.study.results import Results, summarise
-from mrope.study.workers import share_out
+from mrope.study.results import Results
 
 study = partial(
     run_study, layouts=["none", "cyclic"], preset="smoke", tasks=["order"], steps=20, device="cpu"
@@ -130,28 +125,3 @@ def test_bad_arguments_leave_nothing_behind(tmp_path, arguments, message):
     with pytest.raises(ValueError, match=message):
         study(tmp_path / "out", **arguments)
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(("seeds", "student"), [(2, 12.706), (3, 4.303), (5, 2.776), (31, 2.042)])
-def test_intervals_agree_with_students_table(seeds, student):
-    values = torch.linspace(0.2, 0.9, seeds, dtype=torch.float64)
-    score = summarise(values.tolist())
-    assert (score.mean, score.seeds) == (0.55, seeds)
-    assert score.reach == pytest.approx(student * values.std().item() / seeds**0.5, rel=1e-3)
-
-
-def test_one_seed_gives_no_interval():
-    assert summarise([0.7]).reach is None
-
-
-def test_stopping_does_not_wait_for_the_workers():
-    others, started = set(multiprocessing.active_children()), time.monotonic()
-    with closing(share_out(time.sleep, [0, 100, 100, 100], 2)) as outcomes:
-        next(outcomes)
-    assert time.monotonic() - started < 50
-    assert set(multiprocessing.active_children()) <= others
-
-
-def test_a_worker_that_dies_is_reported():
-    with pytest.raises(ChildProcessError, match="fewer --workers"):
-        list(share_out(os._exit, [1, 1], 2))

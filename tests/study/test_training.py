@@ -6,7 +6,7 @@ import torch
 
 import mrope
 from mrope import Layout, Spec
-from mrope.analysis.layout import letters
+from mrope.analysis.specs import letters
 from mrope.study.encodings import BUILT_IN, read_encodings
 from mrope.study.model import Model
 from mrope.study.results import Settings

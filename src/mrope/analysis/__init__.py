@@ -1,4 +1,4 @@
-"""Seeing what a layout does, and checking someone else's implementation of it.
+"""What a scheme does: its spectrum, a prompt's positions, one vector's rotation, its speed, and plots.
 
 Nothing is imported here, so that `spectrum`, `compare` and `explain` run without NumPy or torch.
 """

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from mrope.analysis.layout import checkpoint_of
+from mrope.analysis.formatting import format_count, format_error
+from mrope.analysis.specs import checkpoint_of
 from mrope.analysis.timing import Work, race, wall_clock
-from mrope.analysis.words import cause_of, counted
 from mrope.analysis.workload import Workload, work_name
 from mrope.rotary import Rope
 from mrope.rotary.internals import compile_error
@@ -84,15 +84,17 @@ def bench(
         workload = Workload(spec, counts, length, dtype, place, normed, backward, gated)
         works = {}
         for step, name in enumerate(names, index * steps):
-            progress(step, len(lengths) * steps, f"{counted(length, 'token')}: preparing {name}")
+            progress(step, len(lengths) * steps, f"{format_count(length, 'token')}: preparing {name}")
             works[name] = _prepared(workload, name)
-        progress(step + 1, len(lengths) * steps, f"{counted(length, 'token')}: timing")
+        progress(step + 1, len(lengths) * steps, f"{format_count(length, 'token')}: timing")
         times = race(works, seconds, _clock(place))
         timings.append(Timing(length, times, min(times[name] for name in names[1:]) / times["mrope"]))
 
     on_cpu = place.type == "cpu"
     machine = (
-        f"CPU, {counted(torch.get_num_threads(), 'thread')}" if on_cpu else torch.cuda.get_device_name(place)
+        f"CPU, {format_count(torch.get_num_threads(), 'thread')}"
+        if on_cpu
+        else torch.cuda.get_device_name(place)
     )
     return Bench(
         work_name(normed, backward),
@@ -144,7 +146,7 @@ def _prepared(workload: Workload, name: str) -> Work:
     except compile_error() as error:
         raise ValueError(
             "torch.compile does not work here; leave it out with --no-compiled (compiled=False in Python) "
-            f"({cause_of(error)})"
+            f"({format_error(error)})"
         ) from error
 
 

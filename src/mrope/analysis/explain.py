@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mrope.analysis.layout import channels, letters, spec_of
+from mrope.analysis.specs import channels, letters, spec_of
 from mrope.analysis.spectrum import period
 from mrope.spec import AXIS_NAMES, MAX_HEAD_DIM, UNROTATED, Spec
 from mrope.spec.numbers import check_float, check_int, check_list
@@ -14,8 +14,8 @@ _LARGEST = 2**53
 
 
 @dataclass(frozen=True)
-class Turn:
-    """What happens to one pair. `frequency` is in radians a step; `period` is None if it never turns."""
+class PairRotation:
+    """What happens to one pair. `frequency` is in radians a step; `period` is None if it never rotates."""
 
     channels: tuple[int, int]
     axis: str
@@ -31,7 +31,7 @@ class Explanation:
     spec: Spec
     position: list[float]
     vector: list[float]
-    turns: list[Turn]
+    turns: list[PairRotation]
     result: list[float]
 
 
@@ -69,7 +69,7 @@ def explain(
     rows = letters(spec)
     row = rows[check_int("head", head, 0, len(rows) - 1)]
 
-    after, turns = list(before), []
+    after, pairs = list(before), []
     for (a, b), axis, rate in zip(channels(spec.pairing, len(row)), row, spec.frequencies, strict=True):
         frequency = 0.0 if axis == UNROTATED else rate
         angle = frequency and frequency * where[AXIS_NAMES.index(axis)]
@@ -77,8 +77,8 @@ def explain(
         x, y = before[a], before[b]
         after[a], after[b] = x * cos - y * sin, x * sin + y * cos
         steps = period(frequency) if frequency else None
-        turns.append(Turn((a, b), axis, frequency, steps, angle, (x, y), (after[a], after[b])))
-    return Explanation(spec, where, before, turns, after)
+        pairs.append(PairRotation((a, b), axis, frequency, steps, angle, (x, y), (after[a], after[b])))
+    return Explanation(spec, where, before, pairs, after)
 
 
 def _numbers(name: str, values: object, fewest: int, most: int) -> list[float]:

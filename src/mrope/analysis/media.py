@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mrope.analysis.words import cause_of
+from mrope.analysis.formatting import format_error
 from mrope.schemes.releases import require_transformers
 from mrope.schemes.sources import Checkpoint
 
@@ -56,7 +56,7 @@ def read_footage(path: Path) -> Footage:
                 if frames and rate and codec is not None and codec.width:
                     return Footage(codec.width, codec.height, frames, float(rate))
     except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
-        raise ValueError(f"the file is no image or video that can be read ({cause_of(error)})") from error
+        raise ValueError(f"the file is no image or video that can be read ({format_error(error)})") from error
     raise ValueError("the file has no video frames")
 
 
@@ -121,7 +121,7 @@ class Processor:
             )
         except Exception as error:  # A missing or broken file shows as one of many errors.
             raise ValueError(
-                f"no {kind} processor could be loaded; {_USE_GRID} ({cause_of(error)})"
+                f"no {kind} processor could be loaded; {_USE_GRID} ({format_error(error)})"
             ) from error
 
 
@@ -139,4 +139,4 @@ def _refusals() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ValueError(f"the model's processor refuses it ({cause_of(error)})") from error
+        raise ValueError(f"the model's processor refuses it ({format_error(error)})") from error

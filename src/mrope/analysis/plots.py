@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mrope.analysis.layout import COLOURS, LONG_NAMES, PICTURES, letters
+from mrope.analysis.formatting import format_number, printable, shorten
+from mrope.analysis.specs import COLOURS, LONG_NAMES, PICTURES, letters
 from mrope.analysis.spectrum import MAX_COMPARED, Spectrum, period, spectrum
-from mrope.analysis.words import figure as number
-from mrope.analysis.words import printable, shortened
 from mrope.schemes.files import FilePath, check_target, write_atomically
 from mrope.spec import AXIS_NAMES, Spec
 from mrope.spec.numbers import check_int
@@ -46,7 +45,8 @@ def periods(models: Models) -> Figure:
             # Under by_head the axes have the same periods, so each is drawn smaller than the one beneath it.
             size = 7 - 2.5 * order if each.spec.head_axes else 4.5
             steps = [period(frequencies[pair]) for pair in pairs]
-            label = f"{_axis_label(band.axis, each)}: {number(band.shortest)} to {number(band.longest)}"
+            extent = f"{format_number(band.shortest)} to {format_number(band.longest)}"
+            label = f"{_axis_label(band.axis, each)}: {extent}"
             dots.plot(
                 pairs, steps, _MARKERS[band.axis], color=COLOURS[band.axis], markersize=size, label=label
             )
@@ -193,7 +193,7 @@ def _mark_segments(panels: NDArray[Any], segments: "list[Segment]", tokens: int)
 
 
 def _set_title(panel: Axes, title: str) -> None:
-    panel.set_title(shortened(title, _LONGEST_TITLE), fontsize=11, parse_math=False, usetex=False)
+    panel.set_title(shorten(title, _LONGEST_TITLE), fontsize=11, parse_math=False, usetex=False)
 
 
 def _axis_label(name: str, each: Spectrum) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from mrope.analysis.layout import LONG_NAMES, allocation_name, base_of, letters, scheme_of, spec_of
-from mrope.analysis.words import figure
+from mrope.analysis.formatting import format_number
+from mrope.analysis.specs import LONG_NAMES, allocation_name, base_of, letters, scheme_of, spec_of
 from mrope.spec import AXIS_NAMES, Spec
 
 MAX_COMPARED = 8
@@ -101,23 +101,23 @@ def compare(models: Sequence[object], *, vision: bool = False, length: int | Non
 
 
 def _headlines(ours: Spectrum, theirs: Spectrum) -> Iterator[str]:
-    """The settings behind the pairs' differences, which a spec does not keep."""
+    """The settings behind the pairs' differences."""
     if ours.allocation != theirs.allocation:
         yield f"the allocation is {theirs.allocation}, not {ours.allocation}"
     if ours.base and theirs.base and ours.base != theirs.base:
-        yield f"the base is {figure(theirs.base)}, not {figure(ours.base)}"
+        yield f"the base is {format_number(theirs.base)}, not {format_number(ours.base)}"
 
 
 def _meaning(band: Band, multimodal: bool, steps_a_second: float | None) -> str:
     name = f"{band.axis} ({LONG_NAMES[band.axis]})" if multimodal else "Position"
-    note = f"{name}: even the slowest pair has gone full circle after {figure(band.longest)} steps"
+    note = f"{name}: even the slowest pair has gone full circle after {format_number(band.longest)} steps"
     if band.axis == "t" and multimodal and steps_a_second:
         note += (
             f", or {_duration(band.longest / steps_a_second)} of video at {steps_a_second:g} steps a second"
         )
     if band.shortest > 4 * _FRAME_SIDE:
         degrees = 360 * _FRAME_SIDE / band.shortest
-        note += f". Even the fastest turns only {degrees:.2g} degrees in {_FRAME_SIDE} steps"
+        note += f". Even the fastest rotates only {degrees:.2g} degrees in {_FRAME_SIDE} steps"
         note += ", so neighbours barely differ"
     return note + "."
 
@@ -125,13 +125,13 @@ def _meaning(band: Band, multimodal: bool, steps_a_second: float | None) -> str:
 def _duration(seconds: float) -> str:
     for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:
-            return f"{figure(seconds / size)} {unit}"
+            return f"{format_number(seconds / size)} {unit}"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
 
 
 def _caveats(spec: Spec) -> Iterator[str]:
-    if still := spec.frequencies.count(0):
-        yield f"{still} of {len(spec.axes)} pairs never turn."
+    if unrotated := spec.frequencies.count(0):
+        yield f"{unrotated} of {len(spec.axes)} pairs never rotate."
     if spec.rotary_dim < spec.head_dim:
         yield f"Channels {spec.rotary_dim} to {spec.head_dim - 1} pass through and carry no position."
     if spec.amplitude != 1:

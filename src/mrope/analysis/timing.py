@@ -1,4 +1,4 @@
-"""Timing for a noisy machine: contenders take turns, and each is given its median."""
+"""Timing for a noisy machine: contenders alternate, and each is given its median."""
 
 import statistics
 import time
@@ -18,11 +18,11 @@ def race(
     contenders: dict[str, Work], seconds: float = 0.5, clock: Callable[[Work, int], float] = wall_clock
 ) -> dict[str, float]:
     """Median seconds per call, over at least five rounds that last about `seconds` in all."""
-    turn = seconds / len(contenders) / 15
+    sample_seconds = seconds / len(contenders) / 15
     calls = {}
     for name, work in contenders.items():
         clock(work, 2)
-        calls[name] = max(1, round(turn / (clock(work, 2) / 2)))
+        calls[name] = max(1, round(sample_seconds / (clock(work, 2) / 2)))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     deadline, rounds = time.perf_counter() + seconds, 0
     while rounds < 5 or time.perf_counter() < deadline:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from mrope.analysis.batches import MAX_TOKENS, Item, build_batch, check_size, spans, text
-from mrope.analysis.layout import checkpoint_of
 from mrope.analysis.media import Footage, Processor, read_footage
+from mrope.analysis.prompts import MAX_TOKENS, Item, build_batch, check_size, spans, text
+from mrope.analysis.specs import checkpoint_of
 from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
 from mrope.schemes.sources import Checkpoint

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mrope.analysis.layout import letters
+from mrope.analysis.specs import letters
 from mrope.analysis.timing import Work
 from mrope.rotary import QKNorm, Rope
 from mrope.spec import AXIS_NAMES, UNROTATED, Spec
@@ -65,8 +65,8 @@ class Workload:
         """cos and sin, `[..., tokens, groups, rotary_dim]`. A group is all heads, or one KV head's."""
         spec, rows = self.spec, letters(self.spec)
         axes = torch.tensor([[max(AXIS_NAMES.find(name), 0) for name in row] for row in rows])
-        turning = torch.tensor([[name != UNROTATED for name in row] for row in rows])
-        rates = torch.tensor(spec.frequencies, dtype=torch.float64) * turning
+        rotating = torch.tensor([[name != UNROTATED for name in row] for row in rows])
+        rates = torch.tensor(spec.frequencies, dtype=torch.float64) * rotating
         angles = self.ids.movedim(0, -1)[..., axes] * rates.to(self.device)
         angles = angles.tile(2) if spec.pairing == "half" else angles.repeat_interleave(2, -1)
         cos, sin = ((spec.amplitude * part).to(dtype).contiguous() for part in (angles.cos(), angles.sin()))
@@ -92,11 +92,11 @@ class Workload:
             x = x.unflatten(-2, (groups, -1))
             part = x[..., :width]
             if half:
-                quarter_turn = torch.cat((-part[..., width // 2 :], part[..., : width // 2]), -1)
+                perpendicular = torch.cat((-part[..., width // 2 :], part[..., : width // 2]), -1)
             else:
-                quarter_turn = torch.stack((-part[..., 1::2], part[..., ::2]), -1).flatten(-2)
-            turned = part * cos + quarter_turn * sin
-            return (torch.cat((turned, x[..., width:]), -1) if width < x.shape[-1] else turned).flatten(
+                perpendicular = torch.stack((-part[..., 1::2], part[..., ::2]), -1).flatten(-2)
+            rotated = part * cos + perpendicular * sin
+            return (torch.cat((rotated, x[..., width:]), -1) if width < x.shape[-1] else rotated).flatten(
                 -3, -2
             )
 
@@ -126,5 +126,5 @@ class Workload:
             error = (result.float() - wanted.float()).norm() / wanted.float().norm()
             if not error < tolerance:
                 raise RuntimeError(f"{rotate} computes something else in {self}: relative error {error}")
-        turns = itertools.cycle(range(len(self.inputs)))
-        return lambda: self.step(rotate, next(turns))
+        copies = itertools.cycle(range(len(self.inputs)))
+        return lambda: self.step(rotate, next(copies))

@@ -6,8 +6,14 @@ from collections.abc import Sequence
 
 import typer
 
-from mrope.analysis.words import printable
-from mrope.cli import checking, seeing, studying
+from mrope.analysis.formatting import printable
+from mrope.cli.bench import bench
+from mrope.cli.compare import compare
+from mrope.cli.explain import explain
+from mrope.cli.inspect import inspect
+from mrope.cli.positions import positions
+from mrope.cli.study import study
+from mrope.cli.verify import verify
 
 BAD_INPUT = 2
 
@@ -20,15 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    seeing.inspect,
-    seeing.compare,
-    seeing.positions,
-    seeing.explain,
-    checking.verify,
-    checking.bench,
-    studying.study,
-):
+for command in (inspect, compare, positions, explain, verify, bench, study):
     app.command()(command)
 
 

@@ -1,6 +1,6 @@
 """The arguments that several commands share."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from typer import Argument, Option
 
@@ -14,6 +14,13 @@ Length = Annotated[
     int | None, Option(metavar="STEPS", help="The call's length, for a scaling that depends on it.")
 ]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Also draw a .png or .svg. Needs mrope[plot].")]
+Figure = Annotated[
+    Literal["periods", "similarity", "frame"] | None,
+    Option(
+        help="What --plot draws: period by pair (the default), similarity by distance, or within a frame."
+    ),
+]
+Dtype = Literal["float32", "bfloat16", "float16"]
 Force = Annotated[bool, Option("--force", help="Replace the file to be written if it exists.")]
 
 

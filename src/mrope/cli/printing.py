@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from rich.console import Console, Group
 
-from mrope.analysis.words import printable
+from mrope.analysis.formatting import printable
 from mrope.schemes.formats import json_fields
 
 

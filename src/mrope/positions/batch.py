@@ -12,7 +12,7 @@ from mrope.positions.cursor import follow_cursor
 from mrope.positions.kinds import AUDIO, IMAGE, TEXT, VIDEO, kinds_of_tokens
 from mrope.positions.layout import Layout
 from mrope.positions.limits import check_total
-from mrope.positions.media import MediaQueue, SoundQueue
+from mrope.positions.media import MediaQueue, VideoAudioQueue
 from mrope.positions.omni import follow_omni_cursor
 from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
@@ -25,7 +25,7 @@ def batch_positions(
     axes: int,
     start: object,
     cu_seqlens: object,
-    may_cut: bool,
+    truncated: bool,
 ) -> Positions:
     if not isinstance(batch, Mapping):
         raise ValueError(f"batch must be a mapping, such as a processor returns; got {type(batch).__name__}")
@@ -37,7 +37,7 @@ def batch_positions(
     unit = "row" if packing is None else "sample"
 
     kinds = (tokens if are_kinds else kinds_of_tokens(tokens, rule, bounds)).ravel()
-    kinds, queues = _read_media(batch, kinds, rule, layout, may_cut)
+    kinds, queues = _read_media(batch, kinds, rule, layout, truncated)
     samples = _match(kinds, None if mask is None else mask.ravel(), bounds, queues, unit)
     for queue in queues.values():
         queue.check_used_up(f"{unit} {len(samples) - 1}")
@@ -93,7 +93,7 @@ def _known_kinds(videos: MediaQueue | None) -> str:
     if videos is None:
         return "0 under a scheme for text alone"
     return "0 (text), 1 (image)" + (
-        ", 2 (video) or 3 (audio)" if isinstance(videos, SoundQueue) else " or 2 (video)"
+        ", 2 (video) or 3 (audio)" if isinstance(videos, VideoAudioQueue) else " or 2 (video)"
     )
 
 
@@ -163,7 +163,7 @@ def _read_packing(value: object, rows: int, columns: int) -> Array | None:
 
 
 def _read_media(
-    batch: Mapping[str, object], kinds: Array, rule: Rule | None, layout: Layout | None, may_cut: bool
+    batch: Mapping[str, object], kinds: Array, rule: Rule | None, layout: Layout | None, truncated: bool
 ) -> tuple[Array, dict[int, MediaQueue]]:
     """The queue for each kind, and `kinds` with audio counted as video, whose queue takes both."""
     if rule is None:
@@ -171,9 +171,9 @@ def _read_media(
             if batch.get(name) is not None and to_array(name, batch[name]).size:
                 raise ValueError(f"this scheme places text alone, but the batch has {name}")
         return kinds, {}
-    images = MediaQueue("image", batch, rule, layout, may_cut)
+    images = MediaQueue("image", batch, rule, layout, truncated)
     if rule.audio_token_id is None:
-        return kinds, {IMAGE: images, VIDEO: MediaQueue("video", batch, rule, layout, may_cut)}
+        return kinds, {IMAGE: images, VIDEO: MediaQueue("video", batch, rule, layout, truncated)}
     is_audio = kinds == AUDIO
-    videos = SoundQueue(is_audio, batch, rule, layout, may_cut)
+    videos = VideoAudioQueue(is_audio, batch, rule, layout, truncated)
     return np.where(is_audio, VIDEO, kinds), {IMAGE: images, VIDEO: videos}

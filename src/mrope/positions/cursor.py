@@ -12,7 +12,7 @@ from mrope.positions.limits import MAX_POSITION
 from mrope.positions.result import Positions
 
 
-class Placed(NamedTuple):
+class HostPositions(NamedTuple):
     """All samples end to end, on the host."""
 
     ids: Array  # [axes, tokens], padding included.
@@ -40,7 +40,7 @@ class Placed(NamedTuple):
 
 def follow_cursor(
     samples: list[list[Block]], start: object, axes: int, layout: Layout | None, fractional: bool = False
-) -> Placed:
+) -> HostPositions:
     """Join the samples' blocks, in order."""
     fractional = fractional or (layout is not None and layout.fractional)
     pieces, counts, offsets, nexts, deltas = [], [], [], [], []
@@ -66,7 +66,7 @@ def follow_cursor(
             moves = np.array([block.kind != GRID for blocks in samples for block in blocks])
             origins = np.stack([origins, origins * moves, origins * moves])
         ids += origins.repeat(counts, axis=-1)
-    return Placed(ids, nexts, deltas)
+    return HostPositions(ids, nexts, deltas)
 
 
 def read_starts(start: object, samples: int, fractional: bool) -> list[Any]:

@@ -20,9 +20,9 @@ def kinds_of_tokens(ids: Array, rule: Rule | None, bounds: Sequence[int] = ()) -
     if rule.audio_token_id is not None:
         kinds[ids == rule.audio_token_id] = AUDIO
     if rule.video_markers is not None and (opens := ids == rule.video_markers[0]).any():
-        is_turn = opens | (ids == rule.video_markers[1])
+        is_marker = opens | (ids == rule.video_markers[1])
         # A sample that was cut short leaves its video open, and that must not reach the next one.
-        is_turn[:, [bound for bound in bounds if bound < ids.shape[1]]] = True
-        last_turn = np.maximum.accumulate(is_turn * np.arange(ids.shape[1]), axis=1)
-        kinds[np.take_along_axis(opens, last_turn, axis=1) & (kinds == IMAGE)] = VIDEO
+        is_marker[:, [bound for bound in bounds if bound < ids.shape[1]]] = True
+        last_marker = np.maximum.accumulate(is_marker * np.arange(ids.shape[1]), axis=1)
+        kinds[np.take_along_axis(opens, last_marker, axis=1) & (kinds == IMAGE)] = VIDEO
     return kinds

@@ -9,8 +9,8 @@ MAX_POSITION = 2**53
 MAX_FLOAT32_POSITION = 2**24
 
 
-def duration(name: str, value: object) -> float:
-    # The comparison also turns away NaN.
+def check_duration(name: str, value: object) -> float:
+    # The comparison also refuses NaN.
     if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= MAX_TIME:
         raise ValueError(f"{name} must be a number from 0 to {MAX_TIME}; got {value!r}")
     return float(value)

@@ -7,24 +7,23 @@ import numpy as np
 import torch
 
 from mrope.positions.arrays import Array, to_array
-from mrope.positions.blocks import SOUND, SOUNDTRACK, Block, Pace, text_block
-from mrope.positions.geometry import item_block
+from mrope.positions.blocks import AUDIO_RUN, SOUNDTRACK, Block, FrameTiming, item_block, text_block
 from mrope.positions.grids import merged_sides, read_grids
 from mrope.positions.layout import Layout
-from mrope.positions.limits import duration
+from mrope.positions.limits import check_duration
 from mrope.positions.rule import Rule
 
-_BY_FRAME = Pace(np.float32(1))
+_BY_FRAME = FrameTiming(np.float32(1))
 _TRUNCATION_HINT = "; pass truncated=True if the sample was cut short on purpose"
 
 
 class MediaQueue:
-    """The grids of one kind, "image" or "video". With `may_cut`, a sample may end inside one."""
+    """The grids of one kind, "image" or "video". With `truncated`, a sample may end inside one."""
 
     def __init__(
-        self, kind: str, batch: Mapping[str, object], rule: Rule, layout: Layout | None, may_cut: bool
+        self, kind: str, batch: Mapping[str, object], rule: Rule, layout: Layout | None, truncated: bool
     ) -> None:
-        self.kind, self.rule, self.layout, self.may_cut = kind, rule, layout, may_cut
+        self.kind, self.rule, self.layout, self.truncated = kind, rule, layout, truncated
         key, is_video = f"{kind}_grid_thw", kind == "video"
         self.grids = [] if (grids := batch.get(key)) is None else read_grids(key, grids)
         self.temporal_merge_size = rule.temporal_merge_size if is_video else 1
@@ -41,25 +40,25 @@ class MediaQueue:
 
         Errors are about item `self.index`, and leave it to the caller to say where the run is.
         """
-        room = found = end - begin
-        while room:
+        remaining = found = end - begin
+        while remaining:
             if self.frames_left:
                 self.frames_left -= 1
             else:
-                self._open_next(found, room)
-            if self.tokens > room:
-                if not (at_end and self.may_cut):
-                    raise self._mismatch(found, room, at_end)
-                blocks.append(item_block(self.sides, room, self.pace, self.layout))
+                self._open_next(found, remaining)
+            if self.tokens > remaining:
+                if not (at_end and self.truncated):
+                    raise self._mismatch(found, remaining, at_end)
+                blocks.append(item_block(self.sides, remaining, self.timing, self.layout))
                 return
             if self.block is None:
-                self.block = item_block(self.sides, self.tokens, self.pace, self.layout)
+                self.block = item_block(self.sides, self.tokens, self.timing, self.layout)
             blocks.append(self.block)
-            room -= self.tokens
+            remaining -= self.tokens
 
     def drop_frames_left(self, sample: str) -> None:
         """End a sample inside a video, whose remaining frames must not go to the next sample."""
-        if not self.may_cut:
+        if not self.truncated:
             frames = self.frames
             raise ValueError(
                 f"{sample}, video {self.index}: {frames} frames expected, "
@@ -74,9 +73,9 @@ class MediaQueue:
                 f"{len(self.grids)} grids given in {self.kind}_grid_thw, {self.index + 1} used"
             )
 
-    def _open_next(self, found: int, room: int) -> None:
-        if self.index + 1 == len(self.grids) and room < found:
-            raise ValueError(f"{found - room} tokens expected, {found} found")
+    def _open_next(self, found: int, remaining: int) -> None:
+        if self.index + 1 == len(self.grids) and remaining < found:
+            raise ValueError(f"{found - remaining} tokens expected, {found} found")
         self.index += 1
         if self.index == len(self.grids):
             raise ValueError(
@@ -90,57 +89,59 @@ class MediaQueue:
             self.frames, self.frames_left = frames, frames - 1
             self.sides, frames = (1, height, width), 1
         self.tokens = frames * height * width
-        self.pace = _BY_FRAME if self.rate is None else self._pace(self.rate)
+        self.timing = _BY_FRAME if self.rate is None else self._frame_timing(self.rate)
         self.block = None
 
-    def _pace(self, rate: float) -> Pace:
+    def _frame_timing(self, rate: float) -> FrameTiming:
         if len(self.seconds) != len(self.grids):
             raise ValueError(
                 f"{self.rule.timing_key} must hold temporal_patch_size / fps for each video: "
                 f"{len(self.grids)} values expected, {len(self.seconds)} found"
             )
         seconds = self.seconds[self.index]
-        duration(self.rule.timing_key, seconds.item())
+        check_duration(self.rule.timing_key, seconds.item())
         # The families multiply in different orders and precisions, and that moves frames by a whole step.
         if self.rule.audio_token_id is not None:
-            return Pace(np.float32(seconds), rate, round_down=not self.rule.fractional)
-        return Pace(self.time_type(seconds * rate))
+            return FrameTiming(np.float32(seconds), rate, round_down=not self.rule.fractional)
+        return FrameTiming(self.time_type(seconds * rate))
 
-    def _mismatch(self, found: int, room: int, at_end: bool) -> ValueError:
-        message = f"{self.tokens} tokens expected, {room} found"
+    def _mismatch(self, found: int, remaining: int, at_end: bool) -> ValueError:
+        message = f"{self.tokens} tokens expected, {remaining} found"
         if self.by_frame:
             message += f" for frame {self.frames - self.frames_left - 1}"
-        if room < found:
-            message += f" (the run has {found} tokens, and the grids before this one take {found - room})"
+        if remaining < found:
+            message += (
+                f" (the run has {found} tokens, and the grids before this one take {found - remaining})"
+            )
         if at_end:
             message += _TRUNCATION_HINT
         return ValueError(message)
 
 
-class SoundQueue(MediaQueue):
+class VideoAudioQueue(MediaQueue):
     """Videos, in runs that may also hold audio or be audio alone. `is_audio` marks the audio tokens."""
 
     def __init__(
-        self, is_audio: Array, batch: Mapping[str, object], rule: Rule, layout: Layout | None, may_cut: bool
+        self, is_audio: Array, batch: Mapping[str, object], rule: Rule, layout: Layout | None, truncated: bool
     ) -> None:
-        super().__init__("video", batch, rule, layout, may_cut)
+        super().__init__("video", batch, rule, layout, truncated)
         self.is_audio = is_audio
         self.audio_in_video = batch.get("use_audio_in_video")
 
     def fill(self, blocks: list[Block], begin: int, end: int, at_end: bool) -> None:
-        heard = int(np.count_nonzero(self.is_audio[begin:end]))
-        if heard == end - begin:
-            blocks.append(text_block(heard)._replace(kind=SOUND))
+        audio_tokens = int(np.count_nonzero(self.is_audio[begin:end]))
+        if audio_tokens == end - begin:
+            blocks.append(text_block(audio_tokens)._replace(kind=AUDIO_RUN))
             return
         before = len(blocks)
-        super().fill(blocks, begin, end - heard, at_end)
-        if not heard and not (blocks[-1].tokens < self.tokens and self._lost_its_audio()):
+        super().fill(blocks, begin, end - audio_tokens, at_end)
+        if not audio_tokens and not (blocks[-1].tokens < self.tokens and self._lost_its_audio()):
             return
         if self.layout is not None:
             raise ValueError(f"audio inside a video needs the model's own layout; got {self.layout}")
         if len(blocks) > before + 1:
             raise ValueError(f"a run with audio must hold one video; got {len(blocks) - before}")
-        blocks.append(text_block(heard)._replace(kind=SOUNDTRACK))
+        blocks.append(text_block(audio_tokens)._replace(kind=SOUNDTRACK))
 
     def _lost_its_audio(self) -> bool:
         # Only then do the tokens leave it open, and only in chunks does a soundtrack move the video.

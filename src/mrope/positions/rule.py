@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
-from mrope.positions.limits import MAX_POSITION, MAX_SIDE, duration
+from mrope.positions.limits import MAX_POSITION, MAX_SIDE, check_duration
 from mrope.spec.numbers import check_int, check_list
 
 VideoTime = Literal["frames", "seconds", "timestamps"]
@@ -33,7 +33,7 @@ class Rule:
     audio_token_id: int | None = None
     """Audio counts like text. Inside a video, it starts where the video starts."""
     seconds_per_chunk: float | None = None
-    """A video and its audio take turns in chunks this long; with None, token by token."""
+    """A video and its audio alternate in chunks this long; with None, token by token."""
     fractional: bool = False
     """Frame times are not rounded, and positions are float32."""
 
@@ -44,7 +44,7 @@ class Rule:
         for name in ("merge_size", "temporal_merge_size"):
             vars(self)[name] = check_int(name, getattr(self, name), 1, MAX_SIDE)
         if self.video_time == "seconds":
-            vars(self).update(tokens_per_second=duration("tokens_per_second", self.tokens_per_second))
+            vars(self).update(tokens_per_second=check_duration("tokens_per_second", self.tokens_per_second))
         for name in ("tokens_per_second", "audio_token_id"):
             if self.video_time != "seconds" and getattr(self, name) is not None:
                 raise ValueError(f"{name} needs video_time='seconds'; got {self.video_time!r}")
@@ -82,7 +82,7 @@ class Rule:
         if self.audio_token_id is None and (self.fractional or self.seconds_per_chunk is not None):
             raise ValueError("fractional and seconds_per_chunk need an audio_token_id; got None")
         if self.seconds_per_chunk is not None:
-            vars(self).update(seconds_per_chunk=duration("seconds_per_chunk", self.seconds_per_chunk))
+            vars(self).update(seconds_per_chunk=check_duration("seconds_per_chunk", self.seconds_per_chunk))
             if not self.steps_per_chunk:
                 raise ValueError(
                     f"seconds_per_chunk must last at least one time step; got {self.seconds_per_chunk:g}"

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from mrope.positions.arrays import CPU
-from mrope.positions.blocks import Block, Pace, text_block
+from mrope.positions.blocks import Block, FrameTiming, item_block, text_block
 from mrope.positions.cursor import follow_cursor
-from mrope.positions.geometry import item_block
 from mrope.positions.layout import Layout, check_layout
-from mrope.positions.limits import MAX_SIDE, MAX_TOKENS, check_total, duration
+from mrope.positions.limits import MAX_SIDE, MAX_TOKENS, check_duration, check_total
 from mrope.positions.result import Positions
 from mrope.spec.numbers import check_int
 
@@ -57,7 +56,7 @@ class Video:
 
     def __post_init__(self) -> None:
         _check_sides(self, "frames", "height", "width")
-        vars(self).update(time_step=duration("time_step", self.time_step))
+        vars(self).update(time_step=check_duration("time_step", self.time_step))
 
     @property
     def tokens(self) -> int:
@@ -65,7 +64,7 @@ class Video:
 
     def _block(self, layout: Layout | None) -> Block:
         sides = (self.frames, self.height, self.width)
-        return item_block(sides, self.tokens, Pace(np.float32(self.time_step)), layout)
+        return item_block(sides, self.tokens, FrameTiming(np.float32(self.time_step)), layout)
 
 
 def place(

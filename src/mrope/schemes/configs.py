@@ -173,7 +173,7 @@ def _rotary_dim(decoder: Decoder, rope: Config, head_dim: int) -> int:
 
 
 def _space_first(sections: object, pairs: int) -> str:
-    """h and w in turn, then t. These sections are spelled (h, w, t)."""
+    """h and w alternate, and t follows. These sections are spelled (h, w, t)."""
     counts = [
         check_int("each of mrope_section", n, 0, pairs) for n in check_list("mrope_section", sections, 3, 3)
     ]

@@ -1,4 +1,4 @@
-"""What turns, how fast, and along which axis."""
+"""Which channels rotate, how fast, and along which axis."""
 
 from mrope.spec.allocation import AXIS_NAMES, UNROTATED, Pairing, Spec
 from mrope.spec.numbers import MAX_HEAD_DIM

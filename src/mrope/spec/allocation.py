@@ -1,11 +1,11 @@
 """`Spec`, and the named ways to share a head's pairs among the axes."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
-from mrope.spec.differences import differences
 from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_int, check_keys, check_list
 from mrope.spec.scaling import Origin, Scaling, Slot, scaled_table
 from mrope.spec.stretch import DynamicScaling, stretched
@@ -14,6 +14,8 @@ Pairing = Literal["half", "adjacent"]
 AXIS_NAMES = "thw"
 UNROTATED = "-"
 MAX_KV_HEADS = 1024
+# Far below what a float32 table can show, and far above the rounding of one frequency written two ways.
+_SAME = 1e-12
 
 
 class Options(TypedDict, total=False):
@@ -27,9 +29,9 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True, repr=False)
 class Spec:
-    """Pair `i` of a head turns by `position[axes[i]] * frequencies[i]` radians.
+    """Pair `i` of a head rotates by `position[axes[i]] * frequencies[i]` radians.
 
-    Axes are 0 (t), 1 (h) and 2 (w). With n pairs, the first 2n channels turn and the rest pass through.
+    Axes are 0 (t), 1 (h) and 2 (w). With n pairs, the first 2n channels rotate and the rest pass through.
     `pairing` joins channel i with i + n ("half") or 2i with 2i + 1 ("adjacent"). `amplitude` multiplies cos
     and sin. `head_axes` comes from `by_head`, and `stretch` from a scaling that depends on length. `origin`
     remembers the base and scaling. Specs with the same tables are equal, however they were made.
@@ -59,7 +61,7 @@ class Spec:
             check_list("stretch.jumps, one for each pair,", self.stretch.jumps, len(axes), len(axes))
         if self.origin is not None and not isinstance(self.origin, Origin):
             raise ValueError(f"origin must be None or an Origin; got {self.origin!r}")
-        # A pair that never turns must not ask for a row of ids that no other pair reads.
+        # A pair that never rotates must not ask for a row of ids that no other pair reads.
         idle = min((axis for axis, rate in zip(axes, frequencies, strict=True) if rate), default=0)
         vars(self).update(
             head_dim=int(self.head_dim),
@@ -70,7 +72,7 @@ class Spec:
 
     @property
     def rotary_dim(self) -> int:
-        """How many leading channels of a head turn."""
+        """How many leading channels of a head rotate."""
         return 2 * len(self.axes)
 
     @property
@@ -94,7 +96,7 @@ class Spec:
         """What changes from this spec to `other`, such as "43 of 64 pairs read another axis"."""
         if not isinstance(other, Spec):
             raise ValueError(f"other must be a Spec; got {type(other).__name__}")
-        return list(differences(self, other))
+        return list(_differences(self, other))
 
     def to_dict(self) -> dict[str, Any]:
         """The tables, ready for JSON. Equal specs give equal dicts."""
@@ -136,7 +138,7 @@ class Spec:
 
     @classmethod
     def interleaved(cls, head_dim: int, sections: Sequence[int], **options: Unpack[Options]) -> Self:
-        """t, h and w in turn; t takes the places of an axis whose section is used up."""
+        """t, h and w alternate; t takes the places of an axis whose section is used up."""
         pairs = _count_pairs(head_dim, options)
         counts = _read_sections(sections, pairs)
         most_h, most_w = (pairs + 1) // 3, pairs // 3
@@ -146,17 +148,17 @@ class Spec:
                 f"gives h at most {most_h} and w at most {most_w}, as in "
                 f"{(pairs - most_h - most_w, most_h, most_w)}"
             )
-        letters = (name if turn < counts[name] else "t" for turn in range(pairs) for name in AXIS_NAMES)
+        letters = (name if cycle < counts[name] else "t" for cycle in range(pairs) for name in AXIS_NAMES)
         return cls._build(head_dim, "".join(letters)[:pairs], options)
 
     @classmethod
     def cyclic(cls, head_dim: int, **options: Unpack[Options]) -> Self:
-        """t, h and w in turn throughout. The rotary width must divide by 6."""
+        """t, h and w alternate throughout. The rotary width must divide by 6."""
         return cls.pattern(head_dim, AXIS_NAMES, **options)
 
     @classmethod
     def shared(cls, head_dim: int, **options: Unpack[Options]) -> Self:
-        """Like `cyclic`, but all three axes turn at the same width / 6 frequencies."""
+        """Like `cyclic`, but all three axes rotate at the same width / 6 frequencies."""
         share = _equal_share(_count_pairs(head_dim, options), 3)
         slots = [(pair // 3, share) for pair in range(3 * share)]
         return cls._build(head_dim, AXIS_NAMES * share, options, slots)
@@ -262,3 +264,44 @@ def _equal_share(pairs: int, period: int) -> int:
             f"got {2 * pairs} ({remedy} would work)"
         )
     return share
+
+
+def _differences(ours: Spec, theirs: Spec) -> Iterator[str]:
+    if ours.head_dim != theirs.head_dim:
+        yield f"a head has {theirs.head_dim} channels, not {ours.head_dim}"
+    if ours.pairing != theirs.pairing:
+        yield f"the pairing is {theirs.pairing!r}, not {ours.pairing!r}"
+    if ours.head_axes != theirs.head_axes:
+        yield f"axes go {_axes_by(theirs)}, not {_axes_by(ours)}"
+    if ours.rotary_dim != theirs.rotary_dim:
+        yield f"{theirs.rotary_dim} channels turn, not {ours.rotary_dim}"
+    else:
+        yield from _pair_differences(ours, theirs)
+    if not math.isclose(ours.amplitude, theirs.amplitude, rel_tol=_SAME):
+        yield f"the amplitude is {theirs.amplitude:.7g}, not {ours.amplitude:.7g}"
+    if ours.stretch != theirs.stretch:
+        if theirs.stretch is None:
+            yield "frequencies no longer depend on length"
+        else:
+            way = "in another way " if ours.stretch else ""
+            yield f"frequencies depend on length {way}past {theirs.stretch.original_length:,} steps"
+
+
+def _pair_differences(ours: Spec, theirs: Spec) -> Iterator[str]:
+    rates = list(zip(ours.frequencies, theirs.frequencies, strict=True))
+    rotated = [pair for pair, (before, after) in enumerate(rates) if before and after]
+    by_pair = not (ours.head_axes or theirs.head_axes)
+    ratios = [rates[pair][1] / rates[pair][0] for pair in rotated]
+    ratios = [ratio for ratio in ratios if not math.isclose(ratio, 1, rel_tol=_SAME)]
+    extent = " to ".join(dict.fromkeys(f"{pick(ratios, default=1):.4g}" for pick in (min, max)))
+    counts = {
+        "read another axis": sum(by_pair and ours.axes[pair] != theirs.axes[pair] for pair in rotated),
+        f"turn at another frequency ({extent} times as fast)": len(ratios),
+        "no longer turn": sum(before != 0 and after == 0 for before, after in rates),
+        "turn that did not": sum(before == 0 and after != 0 for before, after in rates),
+    }
+    yield from (f"{count} of {len(rates)} pairs {what}" for what, count in counts.items() if count)
+
+
+def _axes_by(spec: Spec) -> str:
+    return f"by KV head ({spec.head_axes})" if spec.head_axes else "by pair"

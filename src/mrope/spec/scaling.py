@@ -13,9 +13,9 @@ Slot = tuple[int, int]  # A pair's place in its frequency table, fastest first, 
 
 @dataclass(frozen=True)
 class YaRN:
-    """Slow the pairs that turn little within the trained length, and leave the fast ones alone.
+    """Slow the pairs that rotate little within the trained length, and leave the fast ones alone.
 
-    A pair with more than `beta_fast` turns in `original_length` steps keeps its frequency; one with fewer
+    A pair with more than `beta_fast` rotations in `original_length` steps keeps its frequency; one with fewer
     than `beta_slow` is slowed by `factor`; those between are blended. `truncate` widens the blended band to
     whole pairs. `amplitude` multiplies cos and sin, by default with `1 + 0.1 ln(factor)`.
     """
@@ -41,8 +41,8 @@ class YaRN:
     def multipliers(self, pairs: int, base: float) -> list[float]:
         """What each frequency of a table of `pairs` is multiplied by."""
         start, end = (
-            pairs * (math.log(self.original_length / math.tau) - math.log(turns)) / math.log(base)
-            for turns in (self.beta_fast, self.beta_slow)
+            pairs * (math.log(self.original_length / math.tau) - math.log(rotations)) / math.log(base)
+            for rotations in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
             start, end = math.floor(start), math.ceil(end)
@@ -66,7 +66,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Llama3:
-    """Like `YaRN`, but blended by the number of turns in `original_length` steps, and with no amplitude."""
+    """Like `YaRN`, but blended by the number of rotations in `original_length` steps, with no amplitude."""
 
     factor: float
     original_length: int
@@ -79,14 +79,14 @@ class Llama3:
         check_float("high_turns", self.high_turns, above=check_float("low_turns", self.low_turns, above=0))
 
     def multipliers(self, pairs: int, base: float) -> list[float]:
-        turns = (self.original_length * base ** (-pair / pairs) / math.tau for pair in range(pairs))
+        rotations = (self.original_length * base ** (-pair / pairs) / math.tau for pair in range(pairs))
         band = self.high_turns - self.low_turns
-        return [_blend((self.high_turns - each) / band, self.factor) for each in turns]
+        return [_blend((self.high_turns - each) / band, self.factor) for each in rotations]
 
 
 @dataclass(frozen=True)
 class Proportional:
-    """Turn only the fastest `share` of the pairs, slowed by `factor`. The table spans the whole head."""
+    """Rotate only the fastest `share` of the pairs, slowed by `factor`. The table spans the whole head."""
 
     share: float
     factor: float = 1.0

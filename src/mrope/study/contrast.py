@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mrope.analysis.batches import Item, build_batch, check_size
-from mrope.analysis.layout import letters
+from mrope.analysis.prompts import Item, build_batch, check_size
+from mrope.analysis.specs import letters
 from mrope.positions.segments import Video, place
 from mrope.schemes import Scheme
 from mrope.spec import AXIS_NAMES, Spec

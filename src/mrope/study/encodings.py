@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from mrope.analysis.layout import scheme_of
+from mrope.analysis.specs import scheme_of
 from mrope.positions.layout import Layout
 from mrope.schemes import Scheme
 from mrope.schemes.variants import VARIANTS

@@ -7,15 +7,15 @@ from itertools import product
 from typing import NamedTuple
 
 from mrope.analysis.bench import read_device
+from mrope.experiments.resuming import add_to_folder
+from mrope.experiments.workers import count_cores, run_in_workers
 from mrope.schemes.files import FilePath
 from mrope.schemes.formats import json_fields
 from mrope.spec.numbers import check_int
 from mrope.study.encodings import BUILT_IN, Layouts, read_encodings
-from mrope.study.folder import add_to_folder
 from mrope.study.results import MAX_SEED, Results, Settings
 from mrope.study.tasks import TASKS
 from mrope.study.training import Job, perform
-from mrope.study.workers import count_cores, share_out
 
 MAX_SEEDS, MAX_STEPS, MAX_WORKERS = 100, 1_000_000, 64
 _DEFAULT_WORKERS = 8  # Each loads its own torch.
@@ -74,7 +74,7 @@ def run_study(
         if (task, layout, each_seed) not in finished
     ]
     progress(len(wanted) - len(jobs), len(wanted), f"runs finished so far; training on {device}")
-    with closing(share_out(perform, jobs, workers)) as runs:
+    with closing(run_in_workers(perform, jobs, workers)) as runs:
         for done, run in enumerate(runs, len(wanted) - len(jobs) + 1):
             results = add_to_folder(folder, Results(settings, results.layouts, (*results.runs, run)))
             progress(

@@ -3,24 +3,17 @@
 import math
 from collections.abc import Collection
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from mrope.analysis.layout import COLOURS
-from mrope.analysis.words import counted, printable, shortened
-from mrope.spec import UNROTATED
+from mrope.analysis.formatting import format_count
+from mrope.experiments.plots import STYLES, draw_legend, draw_scores
 from mrope.study.encodings import BUILT_IN
-from mrope.study.results import Results, Score
+from mrope.study.results import Results
 from mrope.study.tasks import LENGTHS, TASKS, TESTS
 
-# The axes' colours and the rest of their palette, in the order of BUILT_IN. Markers tell lines apart in grey.
-_ORANGE, _SKY, _PURPLE = "#E69F00", "#56B4E9", "#CC79A7"
-_COLOURS = (COLOURS[UNROTATED], "black", _ORANGE, COLOURS["h"], _SKY, COLOURS["t"], _PURPLE, COLOURS["w"])
-_MARKERS = "x+Dsvo^P*<>XphdH"
-_PLACES = np.array([*range(len(LENGTHS)), len(LENGTHS) + 0.3])
-_COLUMNS, _LONGEST_NAME = 3, 32
+_PLACES = [*range(len(LENGTHS)), len(LENGTHS) + 0.3]
+_COLUMNS = 3
 
 
 def accuracy(results: Results) -> Figure:
@@ -36,24 +29,25 @@ def accuracy(results: Results) -> Figure:
         _frame_panel(panel, task)
         for name, by_test in by_layout.items():
             aside = 0.6 * ((names.index(name) + 0.5) / len(names) - 0.5)
-            lines[name] = _draw(panel, list(by_test.values()), aside, styles[name])
+            places, found = [place + aside for place in _PLACES], list(by_test.values())
+            # The line joins the lengths, and leaves out the larger frames.
+            lines[name] = draw_scores(panel, places[:-1], found[:-1], styles[name])
+            draw_scores(panel, places[-1:], found[-1:], styles[name])
     for panel in panels[:, 0]:
         panel.set_ylabel("accuracy")
     for panel in panels.flat[len(scores) :]:
         panel.set_axis_off()
     seeds = sorted({each["1x"].seeds for by_layout in scores.values() for each in by_layout.values()})
     fewest = f"{seeds[0]} to " if len(seeds) > 1 else ""
-    title = f"Mean and 95% interval of {fewest}{counted(seeds[-1], 'seed')}.\nThe dotted line is chance."
-    key = panel.legend(list(lines.values()), ["name"] * len(lines), loc="center", frameon=False, title=title)
-    for text, name in zip(key.get_texts(), map(printable, lines), strict=True):
-        text.set(text=shortened(name, _LONGEST_NAME), parse_math=False, usetex=False)
+    title = f"Mean and 95% interval of {fewest}{format_count(seeds[-1], 'seed')}.\nThe dotted line is chance."
+    draw_legend(panel, lines, title)
     return figure
 
 
 def _styles(names: Collection[str]) -> dict[str, int]:
     """A built-in layout looks the same in every picture, and the others take the styles that are left."""
     fixed = {name: style for style, name in enumerate(BUILT_IN) if name in names}
-    spare = (style for style in range(BUILT_IN.index("plain"), len(_MARKERS)) if style not in fixed.values())
+    spare = (style for style in STYLES[BUILT_IN.index("plain") :] if style not in fixed.values())
     return {name: fixed[name] if name in fixed else next(spare) for name in names}
 
 
@@ -67,23 +61,4 @@ def _frame_panel(panel: Axes, name: str) -> None:
     panel.spines[["top", "right"]].set_visible(False)
     panel.grid(axis="y", color="0.9")
     panel.axhline(task.chance, color="0.3", linestyle=":", linewidth=1)
-    panel.axvline(_PLACES[-2:].mean(), color="0.8", linewidth=0.8)
-
-
-def _draw(panel: Axes, scores: list[Score], aside: float, style: int) -> Line2D:
-    """The line joins the lengths, and leaves out the larger frames."""
-    colour, places, means = _COLOURS[style % len(_COLOURS)], _PLACES + aside, [each.mean for each in scores]
-    reaches = np.array([each.reach or 0 for each in scores])
-    panel.vlines(places, means - reaches, means + reaches, color=colour, linewidth=0.8, alpha=0.5)
-    dashes = "-" if style < len(_COLOURS) else "--"
-    for part in (slice(-1, None), slice(-1)):
-        (line,) = panel.plot(
-            places[part],
-            means[part],
-            dashes,
-            color=colour,
-            marker=_MARKERS[style],
-            markersize=4.5,
-            linewidth=1.3,
-        )
-    return line
+    panel.axvline(sum(_PLACES[-2:]) / 2, color="0.8", linewidth=0.8)

@@ -1,14 +1,10 @@
 """What a study found, and the JSON that holds it."""
 
 import json
-import math
-import statistics
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-
+from mrope.experiments.intervals import Score, summarise
 from mrope.schemes import scheme
 from mrope.schemes.formats import Format
 from mrope.spec.numbers import check_float, check_int
@@ -45,15 +41,6 @@ class Run:
     @property
     def key(self) -> tuple[str, str, int]:
         return self.task, self.layout, self.seed
-
-
-@dataclass(frozen=True)
-class Score:
-    """A mean over seeds. Student's 95% interval is `mean - reach` to `mean + reach`; one seed gives none."""
-
-    mean: float
-    reach: float | None
-    seeds: int
 
 
 @dataclass(frozen=True)
@@ -119,21 +106,6 @@ class Results:
             return cls(Settings(**document["settings"]), layouts, runs)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"it is damaged ({type(error).__name__}: {error!s:.100})") from error
-
-
-def summarise(accuracies: Sequence[float]) -> Score:
-    mean, seeds = statistics.fmean(accuracies), len(accuracies)
-    if seeds == 1:
-        return Score(mean, None, 1)
-    reach = _student(seeds - 1) * statistics.stdev(accuracies) / math.sqrt(seeds)
-    return Score(round(mean, 4), round(reach, 4), seeds)
-
-
-def _student(freedom: int) -> float:
-    """The t that |T| exceeds one time in 20. If T = sqrt(n) tan(a), a has the density cos(a) ** (n - 1)."""
-    edges = np.linspace(0, math.pi / 2, 2001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
 
 
 def _upgraded(definition: dict[str, Any], version: object) -> dict[str, Any]:

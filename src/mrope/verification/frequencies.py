@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mrope.analysis.fault import Fault
-from mrope.analysis.identify import Measurement
-from mrope.analysis.layout import allocation_name, letters
-from mrope.analysis.probe import Array
-from mrope.analysis.words import figure
+from mrope.analysis.formatting import format_number
+from mrope.analysis.specs import allocation_name, letters
 from mrope.spec import Spec
+from mrope.verification.identify import Measurement
+from mrope.verification.probe import Array
+from mrope.verification.report import Fault
 
 FP32_TABLE = 2**-16  # How far a frequency may be off: fp32 powers, or a running product over all pairs.
 NARROW_TABLE = 2**-5  # The same for a table that was computed in bf16.
@@ -20,7 +20,7 @@ _FORMATS = {"bf16": (8, 0.0), "fp16 or TF32": (11, 2**-24)}
 
 
 class _Powers(NamedTuple):
-    """A spec keeps no base, but an unscaled table is the powers of one number, which gives the base."""
+    """An unscaled table is the powers of one number, which gives the base."""
 
     step: float | None  # That number, if the fastest pairs still show it.
     exponents: Array
@@ -34,24 +34,26 @@ def frequency_faults(measured: Measurement, wanted: Spec, model: Spec) -> Iterat
     """`wanted` is `model` at the probe's length."""
     pairs = min(len(measured.spec.axes), len(wanted.axes))
     found, expected = (np.array(spec.frequencies[:pairs]) for spec in (measured.spec, wanted))
-    expected = np.angle(np.exp(1j * expected))  # Whole positions cannot tell a frequency from it plus a turn.
-    slack = measured.slack[:pairs]
+    expected = np.angle(np.exp(1j * expected))  # Whole positions cannot tell a frequency from it plus 2 pi.
+    uncertainty = measured.uncertainty[:pairs]
     # The pairs of a dropped axis are already accounted for.
     read = "".join(letters(measured.spec))
     judged = (found != 0) | [axis in read or bool(wanted.head_axes) for axis in letters(wanted)[0][:pairs]]
 
     def misses(table: Array, tolerance: float) -> Array:
-        return np.flatnonzero(judged & (np.abs(found - table) > slack + tolerance * np.abs(table)))
+        return np.flatnonzero(judged & (np.abs(found - table) > uncertainty + tolerance * np.abs(table)))
 
     if found @ expected < 0:
-        yield Fault("direction", "the pairs turn the wrong way: the sine has the opposite sign")
+        yield Fault("direction", "the pairs rotate the wrong way: the sine has the opposite sign")
         found = -found
     if not misses(expected, FP32_TABLE).size:
         return
     narrow = next((name for name in _FORMATS if not misses(_rounded(found, name), 0).size), None)
     tolerance = NARROW_TABLE if narrow else FP32_TABLE
-    slack = slack + (_FORMATS[narrow][1] if narrow else 0)
-    for table, faults in _guesses(found, slack + tolerance * np.abs(found), measured.spec, wanted, model):
+    uncertainty = uncertainty + (_FORMATS[narrow][1] if narrow else 0)
+    for table, faults in _guesses(
+        found, uncertainty + tolerance * np.abs(found), measured.spec, wanted, model
+    ):
         if not misses(table, tolerance).size:
             yield from faults
             if misses(table, FP32_TABLE).size:
@@ -79,7 +81,7 @@ def _rounded(values: Array, name: str) -> Array:
 
 
 def _guesses(
-    found: Array, slack: Array, theirs: Spec, wanted: Spec, model: Spec
+    found: Array, uncertainty: Array, theirs: Spec, wanted: Spec, model: Spec
 ) -> Iterator[tuple[Array, list[Fault]]]:
     """Tables that `found` may be, the likeliest first, each with the faults that would lead to it."""
     pairs, widening = len(found), len(theirs.axes) / len(wanted.axes)
@@ -90,7 +92,7 @@ def _guesses(
 
     powers = _as_powers(wanted)
     exponents = powers.exponents[:pairs]
-    if (step := _fit_step(found, slack, exponents)) is None:
+    if (step := _fit_step(found, uncertainty, exponents)) is None:
         return
     base = powers.base(step**widening)
     faults = _base_faults(base, powers)
@@ -102,7 +104,7 @@ def _guesses(
 
     # A scaling leaves the fastest pairs evenly spaced. If theirs are too, the slower ones are taken on trust.
     fastest = found[:3] / wanted.frequencies[0]
-    if powers.scaled and (step := _fit_step(fastest, slack[:3], exponents[:3])):
+    if powers.scaled and (step := _fit_step(fastest, uncertainty[:3], exponents[:3])):
         table = np.concatenate([wanted.frequencies[0] * step ** exponents[:3], found[3:]])
         if faults := _base_faults(powers.base(step**widening), powers):
             yield table, faults
@@ -121,10 +123,10 @@ def _as_powers(spec: Spec) -> _Powers:
     return _Powers(step, np.arange(len(table)) * bool(single), True)
 
 
-def _fit_step(found: Array, slack: Array, exponents: Array) -> float | None:
+def _fit_step(found: Array, uncertainty: Array, exponents: Array) -> float | None:
     """The number whose powers come closest to `found`, if it is below 1."""
     known = (found > 0) & (exponents > 0)
-    weights = (found[known] / slack[known]) ** 2 * exponents[known]
+    weights = (found[known] / uncertainty[known]) ** 2 * exponents[known]
     slope = weights @ np.log(found[known])
     return float(np.exp(slope / (weights @ exponents[known]))) if slope < 0 else None
 
@@ -136,4 +138,4 @@ def _base_faults(base: float, powers: _Powers) -> list[Fault]:
 
 
 def _shown(base: float) -> str:
-    return figure(float(f"{base:.3g}"))
+    return format_number(float(f"{base:.3g}"))

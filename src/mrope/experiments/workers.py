@@ -18,7 +18,7 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def share_out(
+def run_in_workers(
     perform: Callable[[Job], Outcome], jobs: Sequence[Job], workers: int
 ) -> Generator[Outcome, None, None]:
     """Each job's outcome as soon as it is there. Closing the generator ends the workers at once."""
@@ -38,11 +38,11 @@ def share_out(
         pool.shutdown()
 
 
-def _follow_parent(lifeline: Connection) -> None:
+def _follow_parent(parent: Connection) -> None:
     """Leave Ctrl-C to the parent, and exit when its end of the pipe closes, as it does however that ends."""
 
     def exit_when_closed() -> None:
-        wait([lifeline])
+        wait([parent])
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -9,17 +9,9 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
 import mrope
 from mrope.schemes.families import FAMILIES, TEXT_FAMILIES
+from tests.schemes.stock import smallest_config
 
 RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
-# What some classes need before their own default sections add up.
-NEEDED = {
-    "qwen3_omni_moe": {"thinker_config": {"text_config": {"head_dim": 128}}},
-    "glm4v_moe": {"text_config": {"head_dim": 128}},
-    **{name: {"text_config": {"partial_rotary_factor": 0.5}} for name in ("glm4v", "glm46v")},
-    **{
-        name: {"text_config": {"partial_rotary_factor": 0.25}} for name in ("qwen4", "qwen4_moe", "qwen4_exp")
-    },
-}
 
 
 def causes(*arguments, **options):
@@ -29,7 +21,7 @@ def causes(*arguments, **options):
 @pytest.mark.skipif(RELEASE < (5, 27), reason="older releases have faults, and lack some families")
 @pytest.mark.parametrize("family", [*FAMILIES, *TEXT_FAMILIES, "qwen3_vl_text"])
 def test_every_family_passes(family):
-    config = {"model_type": family, **NEEDED.get(family, {})}
+    config = smallest_config(family) if family in FAMILIES else {"model_type": family}
     report = mrope.verify(config, dtype=torch.bfloat16)
     assert report.faults == []
     assert len(report.checked) == 1 + (family in FAMILIES)

@@ -1,19 +1,33 @@
-"""`verify` and `bench`. Each imports what it needs, so that help comes at once."""
+"""`mrope verify`."""
 
 import os
+import pkgutil
 import sys
 from contextlib import redirect_stdout
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
+from rich.console import Group, RenderableType
+from rich.text import Text
 from typer import Exit, Option
 
 import mrope
-from mrope.analysis.words import cause_of
-from mrope.cli.options import Force, Json, Model, Vision, numbers, refuse_beside
+from mrope.analysis.formatting import format_count, format_error
+from mrope.cli import printing
+from mrope.cli.options import (
+    Dtype,
+    Force,
+    Json,
+    Model,
+    Vision,
+    refuse_beside,
+)
+from mrope.cli.printing import plain
+from mrope.cli.tables import bullets, heading, new_table
+
+if TYPE_CHECKING:
+    from mrope.verification.report import Report
 
 FAULT_FOUND = 1
-
-Dtype = Literal["float32", "bfloat16", "float16"]
 Code = "MODULE:FUNCTION"
 
 
@@ -47,15 +61,13 @@ def verify(
     Example: mrope verify qwen3-vl --write-probe in.safetensors
              mrope verify qwen3-vl --probe in.safetensors --outputs out.safetensors
     """
-    from mrope.cli import printing, tables
-
     for_code = {"--function": function, "--positions": positions, "--dtype": dtype, "--device": device}
     if write_probe is not None:
         refuse_beside("--write-probe", {**for_code, "--probe": probe, "--outputs": outputs})
         shapes = mrope.write_probe(
             model, write_probe, vision=vision, heads=heads, max_position=max_position, overwrite=force
         )
-        printing.show({"probe": write_probe, **shapes} if json else tables.probe(write_probe, shapes))
+        printing.show({"probe": write_probe, **shapes} if json else _probe_steps(write_probe, shapes))
         return
     if probe is not None and outputs is not None:
         refuse_beside("--outputs", {**for_code, "--heads": heads, "--max-position": max_position})
@@ -76,52 +88,40 @@ def verify(
                 dtype=getattr(torch, dtype or "float32"),
                 device=device or "cpu",
             )
-    printing.show({"ok": report.ok, **vars(report)} if json else tables.report(model, report))
+    printing.show({"ok": report.ok, **vars(report)} if json else _tables(model, report))
     if not report.ok:
         raise Exit(FAULT_FOUND)
 
 
-def bench(
-    model: Model,
-    tokens: Annotated[str, Option(metavar="N,N,...", help="The lengths to time.")] = "1,256,2048",
-    heads: Annotated[str | None, Option(metavar="Q,KV", help="Head counts.  [default: the model's]")] = None,
-    dtype: Annotated[Dtype, Option(help="The dtype of q and k.")] = "bfloat16",
-    device: Annotated[str | None, Option(help="cpu or cuda.  [default: cuda if there is one]")] = None,
-    norm: Annotated[bool | None, Option(help="Include a QK norm.  [default: as the model does]")] = None,
-    backward: Annotated[bool, Option("--backward", help="Time the backward pass too.")] = False,
-    compiled: Annotated[bool, Option(help="Include torch.compile, which is slow to start.")] = True,
-    seconds: Annotated[float, Option(help="How long each length is timed.")] = 1.0,
-    json: Json = False,
-) -> None:
-    """Time our rotation beside eager and compiled PyTorch.
+def _tables(name: str, shown: "Report") -> Group:
+    lines: list[RenderableType] = [*heading(name, shown.wanted), ""]
+    if shown.found is not None:
+        lines += [*heading(shown.subject, shown.found), ""]
+    lines += [Text("Checked:", "bold"), bullets(shown.checked), ""]
+    if shown.ok:
+        return Group(*lines, Text(f"No fault found in {shown.subject}.", "bold"))
+    table = new_table("cause", "what happens", left=2)
+    table.columns[0].no_wrap = True
+    for fault in shown.faults:
+        table.add_row(fault.cause, fault.message)
+    return Group(
+        *lines, Text(f"{format_count(len(shown.faults), 'fault')} in {shown.subject}:", "bold"), table
+    )
 
-    \b
-    Example: mrope bench qwen3-vl --tokens 1,4096
-    """
-    import torch
 
-    from mrope.cli import printing, tables
-
-    with printing.progress_bar() as progress:
-        result = mrope.bench(
-            model,
-            numbers("--tokens", tokens, int),
-            heads=None if heads is None else numbers("--heads", heads, int),
-            dtype=getattr(torch, dtype),
-            device=device,
-            norm=norm,
-            backward=backward,
-            compiled=compiled,
-            seconds=seconds,
-            progress=progress,
-        )
-    printing.show(result if json else tables.bench(model, result))
+def _probe_steps(path: str, shapes: dict[str, list[int]]) -> Group:
+    steps = [
+        f"x is float32 {shapes['x']}: batch, seq, heads, dim",
+        f"ids is int64 {shapes['ids']}: the axes t, h and w, batch, seq",
+        "rotate x as queries, in one call and with no norm",
+        "save the result as y in a safetensors file, in the shape of x",
+        "run verify again, with --probe for this file and --outputs for that one",
+    ]
+    return Group(Text(f"Wrote {plain(path)}.", "bold"), bullets(steps))
 
 
 def _imported(name: str | None) -> Any:
     """As with `python -m`, modules are looked for in the current folder first."""
-    import pkgutil
-
     if name is None:
         return None
     if not all(name.partition(":")):
@@ -130,4 +130,4 @@ def _imported(name: str | None) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (Exception, SystemExit) as error:
-        raise ValueError(f"{name!r} cannot be imported ({cause_of(error)})") from error
+        raise ValueError(f"{name!r} cannot be imported ({format_error(error)})") from error

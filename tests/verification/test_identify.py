@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import mrope
 from mrope import Spec
-from tests.analysis.ports import CHUNKED, INTERLEAVED, correct, port, table
+from tests.verification.ports import CHUNKED, INTERLEAVED, correct, port, table
 
 
 def letters(spec):
@@ -37,7 +37,7 @@ def test_narrow_outputs_still_give_the_frequencies(dtype):
     np.testing.assert_allclose(spec.frequencies, table(5e6), rtol=2**-7)
 
 
-def test_pairs_that_never_turn():
+def test_pairs_that_never_rotate():
     frequencies = table(1e4, 8) * torch.tensor([0, 1, 1, 0, 1, 1, 0, 0])
     spec = mrope.identify(port("thwthwth", frequencies=frequencies), 16)
     assert "axes=-hw-hw--" in repr(spec)
@@ -77,8 +77,8 @@ def only_head_0(x, ids):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda x, ids: x, "no channel turns"),
-        (lambda x, ids: x * 0, "no channel turns"),
+        (lambda x, ids: x, "no channel rotates"),
+        (lambda x, ids: x * 0, "no channel rotates"),
         (lambda x, ids: x + ids[0, ..., None, None].cos(), "fits neither"),
         (lambda x, ids: correct(x, ids) / ids[0, ..., None, None], "NaN or infinite"),
         (lambda x, ids: correct(x, ids).tanh(), "times as long"),
@@ -86,13 +86,13 @@ def only_head_0(x, ids):
         (lambda x, ids: correct(x / x.norm(dim=-1, keepdim=True).clamp(min=1), ids), "a norm inside"),
         (with_tables(lambda angles: angles.repeat_interleave(2, -1)), "the other pairing"),
         (with_tables(lambda angles: angles.tile(2), sign=1), "missing minus sign"),
-        (port(on_ids=lambda ids: ids + 1), "at position 0 a pair turns by 1 radians"),
+        (port(on_ids=lambda ids: ids + 1), "at position 0 a pair rotates by 1 radians"),
         (port(on_ids=lambda ids: torch.arange(ids.shape[2]).expand_as(ids)), "each token's index"),
         (port(on_ids=lambda ids: ids.sum(0).expand_as(ids)), "t, h and w at once"),
         (port(on_ids=lambda ids: ids**2), "not its position times one frequency"),
-        (lambda x, ids: port("thw" * 8)(x.flip(-1), ids).flip(-1), "channel 80 turns into channel 104"),
+        (lambda x, ids: port("thw" * 8)(x.flip(-1), ids).flip(-1), "channel 80 rotates into channel 104"),
         (lambda x, ids: 2 * port("thw" * 8)(x, ids), "channels from 48 on"),
-        (only_head_0, "heads turn differently"),
+        (only_head_0, "heads rotate differently"),
     ],
 )
 def test_what_is_no_rotation_is_called_so(fn, reason):

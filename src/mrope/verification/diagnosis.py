@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from mrope.analysis.fault import Fault
-from mrope.analysis.frequencies import FP32_TABLE, NARROW_TABLE, frequency_faults
-from mrope.analysis.identify import Measurement
-from mrope.analysis.layout import allocation_name, channels, letters
-from mrope.analysis.words import joined
+from mrope.analysis.formatting import format_list
+from mrope.analysis.specs import allocation_name, channels, letters
 from mrope.spec import AXIS_NAMES, UNROTATED, Spec
+from mrope.verification.frequencies import FP32_TABLE, NARROW_TABLE, frequency_faults
+from mrope.verification.identify import Measurement
+from mrope.verification.report import Fault
 
 
 def diagnose(measured: Measurement, model: Spec, length: int) -> list[Fault]:
     """Why `measured` is not `model` in a call of `length` steps. It is empty if they agree."""
     wanted = model.at_length(length)
-    measured = _with_still_tail(measured, wanted)
+    measured = _with_unrotated_tail(measured, wanted)
     found = measured.spec
     faults = [
         *_pair_faults(found, wanted),
@@ -36,8 +36,8 @@ def diagnose(measured: Measurement, model: Spec, length: int) -> list[Fault]:
     return faults
 
 
-def _with_still_tail(measured: Measurement, wanted: Spec) -> Measurement:
-    """Adjacent pairs that never turn, at the end, look just like channels that pass through."""
+def _with_unrotated_tail(measured: Measurement, wanted: Spec) -> Measurement:
+    """Adjacent pairs that never rotate, at the end, look just like channels that pass through."""
     found, pairs = measured.spec, len(measured.spec.axes)
     missing = len(wanted.axes) - pairs
     if missing <= 0 or (found.pairing != "adjacent" and pairs > 1):
@@ -46,7 +46,7 @@ def _with_still_tail(measured: Measurement, wanted: Spec) -> Measurement:
         return measured
     axes, frequencies = found.axes + (0,) * missing, found.frequencies + (0.0,) * missing
     spec = replace(found, axes=axes, frequencies=frequencies, pairing="adjacent")
-    return replace(measured, spec=spec, slack=np.pad(measured.slack, (0, missing)))
+    return replace(measured, spec=spec, uncertainty=np.pad(measured.uncertainty, (0, missing)))
 
 
 def _pair_faults(found: Spec, wanted: Spec) -> Iterator[Fault]:
@@ -54,12 +54,12 @@ def _pair_faults(found: Spec, wanted: Spec) -> Iterator[Fault]:
         theirs, ours = (channels(spec.pairing, len(spec.axes))[0][1] for spec in (found, wanted))
         yield Fault(
             "pairing",
-            f"wrong pairing: channel 0 turns with channel {theirs} ({found.pairing}), where the model "
+            f"wrong pairing: channel 0 rotates with channel {theirs} ({found.pairing}), where the model "
             f"pairs it with channel {ours} ({wanted.pairing})",
         )
     if found.rotary_dim != wanted.rotary_dim:
         yield Fault(
-            "width", f"wrong rotated width: {found.rotary_dim} channels turn, not {wanted.rotary_dim}"
+            "width", f"wrong rotated width: {found.rotary_dim} channels rotate, not {wanted.rotary_dim}"
         )
 
 
@@ -70,14 +70,14 @@ def _axis_faults(found: Spec, wanted: Spec) -> Iterator[Fault]:
     moves = [move for move in places if UNROTATED not in move]
     if dropped := [axis for axis in AXIS_NAMES if axis in ours and axis not in theirs]:
         which = "an axis is" if len(dropped) == 1 else "axes are"
-        yield Fault("axis_dropped", f"{which} dropped: {joined(dropped)} can change and no pair turns")
+        yield Fault("axis_dropped", f"{which} dropped: {format_list(dropped)} can change and no pair rotates")
         moves = [move for move in moves if move[0] not in dropped]
     wrong = sum(before != after for before, after in moves)
     count = f"; {wrong} of {len(places)} pairs read another axis" if wrong else ""
     their_name, our_name = allocation_name(found), allocation_name(wanted)
     if wrong and len(set(moves)) == len(dict(moves)) == len(set(dict(moves).values())):
         swaps = (f"{after} in place of {before}" for before, after in dict(moves).items() if before != after)
-        yield Fault("axes_swapped", f"axes are swapped: pairs read {joined(swaps)}")
+        yield Fault("axes_swapped", f"axes are swapped: pairs read {format_list(swaps)}")
     elif their_name != our_name and (wrong or not (comparable or dropped)):
         yield Fault("allocation", f"wrong allocation: {their_name} where the model is {our_name}{count}")
     elif wrong or (found.head_axes and found.head_axes != wanted.head_axes and not dropped):

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mrope.analysis.layout import channels
-from mrope.analysis.probe import MAX_POSITION, Array, Probe, RotateFunction
-from mrope.analysis.words import joined
+from mrope.analysis.formatting import format_list
+from mrope.analysis.specs import channels
 from mrope.spec import AXIS_NAMES, UNROTATED, Pairing, Spec
+from mrope.verification.probe import MAX_POSITION, Array, Probe, RotateFunction
 
 # What a correct implementation may be off by.
 _MOST_NOISE = 2**-6  # Of a length: a table, a product and a sum, each rounded to bf16.
 _LEAST_NOISE = 2**-22  # Of an angle, in radians: a GPU's fast sine.
-_FP32_ANGLE = 2**-21  # As a share of the angle: an fp32 product, reduced to one turn in fp32.
+_FP32_ANGLE = 2**-21  # As a share of the angle: an fp32 product, reduced to one circle in fp32.
 
 
 class NotARotation(ValueError):
@@ -25,7 +25,7 @@ class Measurement:
     """What the probe shows of an implementation."""
 
     spec: Spec
-    slack: Array  # How far each frequency may be from the true one, given the noise.
+    uncertainty: Array  # How far each frequency may be from the true one, given the noise.
     noise: float  # The largest relative error in a pair's length, which reveals the outputs' precision.
     drift: float  # The largest gap between an angle and the one that `spec` gives, in radians.
     lost_from: int | None  # The nearest position at which that gap is more than fp32 explains.
@@ -59,40 +59,40 @@ def measure(probe: Probe, output: Array) -> Measurement:
     pairing, pairs = _find_pairs(probe, output)
     first, second = np.array(channels(pairing, pairs)).T
     if not np.allclose(output[..., 2 * pairs :], probe.x[..., 2 * pairs :], rtol=_MOST_NOISE, atol=0):
-        raise NotARotation(f"the channels from {2 * pairs} on do not turn, and yet they change")
+        raise NotARotation(f"the channels from {2 * pairs} on do not rotate, and yet they change")
 
     # As complex numbers, a pair's output over its input is amplitude * exp(i * angle).
     before, after = (values[..., first] + 1j * values[..., second] for values in (probe.x, output))
-    telling = before != 0
-    telling[probe.basis] = False
-    gains = np.divide(after, before, out=np.ones_like(after), where=telling)
-    noise = _check_lengths(probe, np.abs(gains), telling)
+    informative = before != 0
+    informative[probe.basis] = False
+    gains = np.divide(after, before, out=np.ones_like(after), where=informative)
+    noise = _check_lengths(probe, np.abs(gains), informative)
 
     bit = np.log2((first ^ second) & -(first ^ second)).astype(int)
-    ladder = gains[probe.ladder].reshape(3, len(probe.rungs), probe.bits, probe.heads, pairs)
-    ladder = np.take_along_axis(ladder, bit[None, None, None, None], axis=2)[:, :, 0]
-    if (offset := np.abs(np.angle(ladder[:, 0])).max()) > 2 * noise:
+    sweep = gains[probe.sweep].reshape(3, len(probe.positions), probe.bits, probe.heads, pairs)
+    sweep = np.take_along_axis(sweep, bit[None, None, None, None], axis=2)[:, :, 0]
+    if (offset := np.abs(np.angle(sweep[:, 0])).max()) > 2 * noise:
         raise NotARotation(
-            f"at position 0 a pair turns by {offset:.3g} radians; are the ids shifted, or ignored in "
+            f"at position 0 a pair rotates by {offset:.3g} radians; are the ids shifted, or ignored in "
             "favour of each token's index?"
         )
-    angles = np.angle(ladder[:, 1:] * ladder[:, :1].conj())
+    angles = np.angle(sweep[:, 1:] * sweep[:, :1].conj())
     axes = _find_axes(angles)
     own_angles = np.take_along_axis(angles, axes[None, None], axis=0)[0]
-    frequencies, slack = _climb(own_angles, probe.rungs[1:], noise)
+    frequencies, uncertainty = _fit_frequencies(own_angles, probe.positions[1:], noise)
 
     dense = slice(probe.near.start, None)
     reach = np.moveaxis(probe.ids[:, dense][axes], -1, 0)
     errors = np.abs(np.angle(gains[dense] * np.exp(-1j * reach * frequencies)))
-    excess = errors - (4 * noise + reach * (slack + np.abs(frequencies) * _FP32_ANGLE))
+    excess = errors - (4 * noise + reach * (uncertainty + np.abs(frequencies) * _FP32_ANGLE))
     _check_near(probe, excess - reach * np.abs(frequencies) * _MOST_NOISE)
     lost_from = int(reach[excess > 0].min()) if (excess > 0).any() else None
 
-    amplitude = float(np.median(np.abs(ladder[:, 0])))
-    head, head_axes = _join_heads(axes, frequencies, slack)
+    amplitude = float(np.median(np.abs(sweep[:, 0])))
+    head, head_axes = _join_heads(axes, frequencies, uncertainty)
     pair_axes = [0] * pairs if head_axes else axes[head].tolist()
     spec = Spec(probe.head_dim, tuple(pair_axes), tuple(frequencies[head]), pairing, amplitude, head_axes)
-    return Measurement(spec, slack[head], noise, float(errors.max()), lost_from)
+    return Measurement(spec, uncertainty[head], noise, float(errors.max()), lost_from)
 
 
 def _position(probe: Probe, token: int) -> tuple[int, ...]:
@@ -107,7 +107,7 @@ def _find_pairs(probe: Probe, output: Array) -> tuple[Pairing, int]:
     np.fill_diagonal(leaks, 0)
     moved = np.flatnonzero(leaks.any(axis=1))
     if not moved.size:
-        raise NotARotation("no channel turns into another, at any position")
+        raise NotARotation("no channel rotates into another, at any position")
     partners = leaks[moved].argmax(axis=1)
     if changed[-1] > 1 and (partners == moved ^ 1).all():
         return "adjacent", min(int(changed[-1]) // 2 + 1, probe.head_dim // 2)
@@ -116,18 +116,18 @@ def _find_pairs(probe: Probe, output: Array) -> tuple[Pairing, int]:
     if strays.any():
         stray = strays.argmax()
         raise NotARotation(
-            f"channel {moved[stray]} turns into channel {partners[stray]}, which fits neither half nor "
+            f"channel {moved[stray]} rotates into channel {partners[stray]}, which fits neither half nor "
             "adjacent pairs of the leading channels"
         )
     return "half", pairs
 
 
-def _check_lengths(probe: Probe, gains: Array, telling: Array) -> float:
+def _check_lengths(probe: Probe, gains: Array, informative: Array) -> float:
     """A rotation scales every pair's length alike. The scatter that remains is the outputs' rounding."""
-    usual = np.median(gains[telling])
+    usual = np.median(gains[informative])
     if not usual:
         raise NotARotation("most pairs come out as zeros")
-    scatter = np.abs(gains / usual - 1) * telling
+    scatter = np.abs(gains / usual - 1) * informative
     if scatter.max() > _MOST_NOISE:
         token, head, pair = np.unravel_index(scatter.argmax(), scatter.shape)
         raise NotARotation(
@@ -139,31 +139,31 @@ def _check_lengths(probe: Probe, gains: Array, telling: Array) -> float:
 
 
 def _find_axes(angles: Array) -> Array:
-    """Each pair's axis, `[heads, pairs]`, from the ladder's `[axes, rungs, heads, pairs]`."""
-    turns = np.abs(angles).max(axis=1) > 2**-48
-    if (turns.sum(axis=0) > 1).any():
-        head, pair = np.argwhere(turns.sum(axis=0) > 1)[0]
-        names = joined(AXIS_NAMES[axis] for axis in np.flatnonzero(turns[:, head, pair]))
-        raise NotARotation(f"pair {pair} turns with {names} at once, where a pair reads one axis")
-    axes: Array = turns.argmax(axis=0)
+    """Each pair's axis, `[heads, pairs]`, from the sweep's `[axes, positions, heads, pairs]`."""
+    rotates = np.abs(angles).max(axis=1) > 2**-48
+    if (rotates.sum(axis=0) > 1).any():
+        head, pair = np.argwhere(rotates.sum(axis=0) > 1)[0]
+        names = format_list(AXIS_NAMES[axis] for axis in np.flatnonzero(rotates[:, head, pair]))
+        raise NotARotation(f"pair {pair} rotates with {names} at once, where a pair reads one axis")
+    axes: Array = rotates.argmax(axis=0)
     return axes
 
 
-def _climb(angles: Array, rungs: Array, noise: float) -> tuple[Array, Array]:
-    """Each pair's frequency and its slack.
+def _fit_frequencies(angles: Array, positions: Array, noise: float) -> tuple[Array, Array]:
+    """Each pair's frequency and its uncertainty.
 
-    A rung tells how many whole turns the next one has made, and that one halves the error. The climb ends at
-    the first rung that disagrees, so that a table which ends early does not spoil the frequencies.
+    The angle at one position tells how many full circles the next has made, and that one halves the error.
+    The fit ends at the first position that disagrees, so that a table which ends early does not spoil it.
     """
     errors = 2 * noise * np.minimum(np.abs(angles), 1) + _LEAST_NOISE
-    frequencies, slack = angles[0], errors[0]
-    for rung, angle, error in zip(rungs[1:], angles[1:], errors[1:], strict=True):
-        surprise = np.angle(np.exp(1j * (angle - frequencies * rung)))
-        error = error + np.abs(frequencies) * rung * _FP32_ANGLE
-        if (np.abs(surprise) > slack * rung + error).any():
+    frequencies, uncertainty = angles[0], errors[0]
+    for position, angle, error in zip(positions[1:], angles[1:], errors[1:], strict=True):
+        surprise = np.angle(np.exp(1j * (angle - frequencies * position)))
+        error = error + np.abs(frequencies) * position * _FP32_ANGLE
+        if (np.abs(surprise) > uncertainty * position + error).any():
             break
-        frequencies, slack = frequencies + surprise / rung, error / rung
-    return frequencies, slack
+        frequencies, uncertainty = frequencies + surprise / position, error / position
+    return frequencies, uncertainty
 
 
 def _check_near(probe: Probe, excess: Array) -> None:
@@ -177,18 +177,18 @@ def _check_near(probe: Probe, excess: Array) -> None:
         )
 
 
-def _join_heads(axes: Array, frequencies: Array, slack: Array) -> tuple[int, str]:
+def _join_heads(axes: Array, frequencies: Array, uncertainty: Array) -> tuple[int, str]:
     """A head that stands for all, and `head_axes` if the heads read different axes."""
-    turning = frequencies != 0
-    head = int(turning.sum(axis=1).argmax())
-    alike = (np.abs(frequencies - frequencies[head]) <= slack + slack[head]).all(axis=1)
+    rotating = frequencies != 0
+    head = int(rotating.sum(axis=1).argmax())
+    alike = (np.abs(frequencies - frequencies[head]) <= uncertainty + uncertainty[head]).all(axis=1)
     if alike.all() and (axes == axes[head]).all():
         return head, ""
     names = [
-        "".join({AXIS_NAMES[axis] for axis in row[mask]}) for row, mask in zip(axes, turning, strict=True)
+        "".join({AXIS_NAMES[axis] for axis in row[mask]}) for row, mask in zip(axes, rotating, strict=True)
     ]
     head_axes = "".join(name or UNROTATED for name in names)
     grouped = sorted(head_axes, key=head_axes.index) == list(head_axes)
-    if len(head_axes) > len(names) or not grouped or (turning.any(axis=1) & ~alike).any():
-        raise NotARotation("the heads turn differently, and not as blocks of heads with one axis each")
+    if len(head_axes) > len(names) or not grouped or (rotating.any(axis=1) & ~alike).any():
+        raise NotARotation("the heads rotate differently, and not as blocks of heads with one axis each")
     return head, head_axes

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mrope.analysis.batches import Item, build_batch, spans, text
-from mrope.analysis.fault import Fault
-from mrope.analysis.words import cause_of
+from mrope.analysis.formatting import format_error
+from mrope.analysis.prompts import Item, build_batch, spans, text
 from mrope.schemes import Scheme
+from mrope.verification.report import Fault
 
 PlaceFunction = Callable[[dict[str, Tensor]], Any]
 
@@ -57,7 +57,7 @@ def _their_ids(place: PlaceFunction, batch: dict[str, Tensor], wanted: Tensor) -
         ids = torch.as_tensor(place(batch)).cpu().double()
     except (Exception, SystemExit) as error:
         raise ValueError(
-            f"the position function did not turn a batch into ids ({cause_of(error)})"
+            f"the position function did not turn a batch into ids ({format_error(error)})"
         ) from error
     shape = [len(wanted), 1, wanted.shape[1]]
     if list(ids.shape) != shape:

@@ -1,20 +1,25 @@
-"""`study`. It imports what it needs when it runs, so that help comes at once."""
+"""`mrope study`."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from rich.console import Group, RenderableType
+from rich.text import Text
 from typer import Argument, Exit, Option
 
-from mrope.analysis.words import counted, printable
+from mrope.analysis.formatting import format_count, format_number, printable
+from mrope.cli import printing
 from mrope.cli.options import SOURCES, Json, numbers, refuse_beside
+from mrope.cli.printing import plain
+from mrope.cli.tables import axis_label, new_table
+from mrope.spec import AXIS_NAMES
 
 if TYPE_CHECKING:
-    from rich.console import Group, RenderableType
-
+    from mrope.experiments.intervals import Score
     from mrope.study.contrast import Contrast
-    from mrope.study.results import Results, Score
+    from mrope.study.results import Results
 
 INTERRUPTED = 130
 _LAYOUTS = (
@@ -61,8 +66,6 @@ def study(
     Example: mrope study chunked interleaved --tasks order
     Example: mrope study qwen2.5-vl qwen3-vl --no-training
     """
-    from mrope.cli import printing
-
     training = _given(
         preset=preset,
         out=out,
@@ -94,8 +97,8 @@ def _given(**options: object) -> dict[str, Any]:
 
 
 def _train(folder: str, options: dict[str, Any]) -> "Results":
+    from mrope.experiments.resuming import PICTURE, RESULTS, folder_of
     from mrope.study.experiment import run_study
-    from mrope.study.folder import PICTURE, RESULTS, folder_of
 
     try:
         with _progress() as progress:
@@ -119,8 +122,6 @@ def _train(folder: str, options: dict[str, Any]) -> "Results":
 @contextmanager
 def _progress() -> Iterator[Callable[[int, int, str], None]]:
     """A bar on a terminal, and a line for each run in a log."""
-    from mrope.cli import printing
-
     if printing.console(stderr=True).is_terminal:
         with printing.progress_bar() as bar:
             yield lambda done, total, latest: bar(done, total, "runs")
@@ -132,12 +133,8 @@ def _note(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
 
 
-def _score_tables(results: "Results") -> "Group":
-    from rich.console import Group
-    from rich.text import Text
+def _score_tables(results: "Results") -> Group:
 
-    from mrope.cli.printing import plain
-    from mrope.cli.tables import new_table
     from mrope.study.tasks import SOLVED, TASKS, TESTS
 
     parts: list[RenderableType] = []
@@ -149,7 +146,7 @@ def _score_tables(results: "Results") -> "Group":
         if all(by_test["1x"].mean < SOLVED for by_test in by_layout.values()):
             about += f". No layout reached {SOLVED:.0%} at 1x: try more --steps"
         parts += [Text.assemble((name, "bold"), about), table]
-    steps = counted(results.settings.steps, "step")
+    steps = format_count(results.settings.steps, "step")
     return Group(*parts, Text(f"Accuracy in percent after {steps}: the mean, and its 95% interval.", "dim"))
 
 
@@ -157,14 +154,7 @@ def _score_cell(score: "Score") -> str:
     return f"{100 * score.mean:.0f}" + (f" +-{100 * score.reach:.0f}" if score.reach is not None else "")
 
 
-def _contrast_table(found: "dict[str, dict[str, dict[int, Contrast]]]") -> "Group":
-    from rich.console import Group
-    from rich.text import Text
-
-    from mrope.analysis.words import figure
-    from mrope.cli.printing import plain
-    from mrope.cli.tables import axis_label, new_table
-    from mrope.spec import AXIS_NAMES
+def _contrast_table(found: "dict[str, dict[str, dict[int, Contrast]]]") -> Group:
 
     parts: list[RenderableType] = []
     for field, scale, title in (
@@ -176,7 +166,7 @@ def _contrast_table(found: "dict[str, dict[str, dict[int, Contrast]]]") -> "Grou
         )
         for axis in AXIS_NAMES:
             for name, by_axis in found.items():
-                cells = (figure(scale * getattr(each, field)) for each in by_axis[axis].values())
+                cells = (format_number(scale * getattr(each, field)) for each in by_axis[axis].values())
                 table.add_row(axis_label(axis), plain(name), *cells)
         parts += [Text(title, "bold"), table]
     return Group(*parts)

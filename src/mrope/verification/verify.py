@@ -1,45 +1,24 @@
 """`verify`: does an implementation rotate and place tokens as the model was trained to?"""
 
-from dataclasses import dataclass, field
-
 import safetensors.torch
 import torch
 
-from mrope.analysis.diagnosis import diagnose
-from mrope.analysis.fault import Fault
-from mrope.analysis.identify import NotARotation, measure
-from mrope.analysis.layout import allocation_name, checkpoint_of, spec_of
-from mrope.analysis.placement import PlaceFunction, placement_faults, prompts
-from mrope.analysis.probe import FARTHEST, MAX_POSITION, MAX_VALUES, Array, Probe, RotateFunction
-from mrope.analysis.stock import Stock
-from mrope.analysis.words import cause_of, counted
+from mrope.analysis.formatting import format_count, format_error
+from mrope.analysis.specs import allocation_name, checkpoint_of, spec_of
 from mrope.schemes.files import FilePath, check_source, check_target, write_atomically
 from mrope.spec import Spec
+from mrope.verification.diagnosis import diagnose
+from mrope.verification.identify import NotARotation, measure
+from mrope.verification.placement import PlaceFunction, placement_faults, prompts
+from mrope.verification.probe import FARTHEST, MAX_POSITION, MAX_VALUES, Array, Probe, RotateFunction
+from mrope.verification.report import Fault, Report
+from mrope.verification.stock import Stock
 
 _MAX_FILE_BYTES = 16 * MAX_VALUES  # The largest probe in float64, twice over.
 _ABOUT = (
     "x is [batch, seq, heads, dim] and ids is [3 (t, h, w), batch, seq]. Rotate x as queries, in one call "
     "and with no norm, and save the result as y."
 )
-
-
-@dataclass
-class Report:
-    """What was `checked`, and the `faults` found. `found` is what `identify` saw, if it is a rotation."""
-
-    subject: str
-    wanted: Spec
-    found: Spec | None = None
-    checked: list[str] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        return not self.faults
-
-    def __bool__(self) -> bool:
-        """So that `assert verify(...)` cannot pass by mistake."""
-        return self.ok
 
 
 def verify(
@@ -77,7 +56,7 @@ def verify(
     if positions is not None:
         report.faults += placement_faults(scheme, positions)
         media = "with images and video" if scheme.rule else "of text"
-        report.checked.append(f"position ids of {counted(len(prompts(scheme)), 'prompt')} {media}")
+        report.checked.append(f"position ids of {format_count(len(prompts(scheme)), 'prompt')} {media}")
     return report
 
 
@@ -115,7 +94,7 @@ def verify_outputs(model: object, probe: FilePath, outputs: FilePath, *, vision:
 
 def _probe_for(spec: Spec, heads: int | None, max_position: int | None) -> Probe:
     if not any(spec.frequencies):
-        raise ValueError("no pair of this model turns, so there is no rotation to check")
+        raise ValueError("no pair of this model rotates, so there is no rotation to check")
     if heads is None:
         heads = len(spec.head_axes) or 2
     if spec.head_axes and heads != len(spec.head_axes):
@@ -152,7 +131,7 @@ def _read_tensors(kind: str, path: FilePath, *names: str) -> list[torch.Tensor]:
         tensors = safetensors.torch.load_file(source)
     except (safetensors.SafetensorError, OSError) as error:
         raise ValueError(
-            f"{kind} cannot be read as safetensors from {str(path)!r} ({cause_of(error)})"
+            f"{kind} cannot be read as safetensors from {str(path)!r} ({format_error(error)})"
         ) from error
     if missing := [name for name in names if name not in tensors]:
         raise ValueError(f"{kind} must hold a tensor named {missing[0]!r}; got {sorted(tensors)!s:.200}")

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mrope.analysis.words import cause_of
+from mrope.analysis.formatting import format_error
 from mrope.schemes.releases import require_transformers
 from mrope.schemes.sources import STORED_KEY, Checkpoint
 
@@ -37,7 +37,7 @@ class Stock:
         try:
             config = transformers.CONFIG_MAPPING[model_type](**settings)
         except Exception as error:  # Its validation errors share no base class.
-            raise ValueError(f"{self.name} refuses this config ({cause_of(error)})") from error
+            raise ValueError(f"{self.name} refuses this config ({format_error(error)})") from error
         self.config = getattr(config, "thinker_config", config)
 
     def rotate_text(self, x: Tensor, ids: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def spec_of(model: object, vision: bool = False, length: int | None = None) -> S
 
 
 def letters(spec: Spec) -> list[str]:
-    """The axis of each pair, or "-" if it never turns: one row, or under `by_head` one for each KV head."""
+    """The axis of each pair, or "-" if it never rotates: one row, or under `by_head` one for each KV head."""
     by_pair = "".join(AXIS_NAMES[axis] for axis in spec.axes)
     rows = [head * len(by_pair) for head in spec.head_axes] or [by_pair]
     return [
@@ -50,7 +50,7 @@ def channels(pairing: Pairing, pairs: int) -> list[tuple[int, int]]:
 
 
 def base_of(spec: Spec) -> float | None:
-    """The base whose powers the frequencies are. There is none once they are scaled or some pairs rest."""
+    """The base whose powers the frequencies are. None if they are scaled or some pairs do not rotate."""
     rates = sorted(set(spec.frequencies), reverse=True)
     if len(rates) < 2 or not _SLOWEST < rates[-1] < 1:
         return None
@@ -61,14 +61,14 @@ def base_of(spec: Spec) -> float | None:
 
 
 def allocation_name(spec: Spec) -> str:
-    """The usual name for how `spec` shares its pairs among the axes. A spec itself keeps only its tables."""
+    """The usual name for how `spec` shares its pairs among the axes."""
     if len(set(spec.head_axes)) > 1:
         return "by head"
-    turning = letters(spec)[0].replace(UNROTATED, "")
-    if len(set(turning)) < 2:
+    rotating = letters(spec)[0].replace(UNROTATED, "")
+    if len(set(rotating)) < 2:
         return "plain"
-    if len(list(groupby(turning))) > len(set(turning)):
-        return "interleaved" if len(set(turning[:3])) == len(set(turning)) else "mixed"
+    if len(list(groupby(rotating))) > len(set(rotating)):
+        return "interleaved" if len(set(rotating[:3])) == len(set(rotating)) else "mixed"
     # A factor of two keeps the small steps of a per-pair scaling from passing for a table's restart.
     restarts = any(0 < 2 * abs(before) < abs(after) for before, after in pairwise(spec.frequencies))
     return "axial" if restarts else "chunked"

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import mrope
 from mrope import Spec
 from mrope.schemes.presets import PRESETS
-from tests.analysis.ports import CHUNKED, chunked, correct, place, port, table
+from tests.verification.ports import CHUNKED, chunked, correct, place, port, table
 
 DTYPES = [torch.float32, torch.bfloat16]
 YARN_AMPLITUDE = 1 + 0.1 * math.log(3)
@@ -31,7 +31,7 @@ def qwen3_vl(scaling):
 
 def yarn_table(base):
     """Factor 3 past 256,000 steps. For base 5e6, pairs to 29 stay and those from 45 on are slowed fully."""
-    start, end = (64 * math.log(256_000 / math.tau / turns, base) for turns in (32, 1))
+    start, end = (64 * math.log(256_000 / math.tau / rotations, base) for rotations in (32, 1))
     ramp = ((torch.arange(64) - math.floor(start)) / (math.ceil(end) - math.floor(start))).clamp(0, 1)
     return table(base) * (1 - ramp + ramp / 3)
 
@@ -100,7 +100,7 @@ FAULTS = [
     ("glm-4.1v", GLM(on_ids=only(1, 1, 0)), "axis_dropped", ": w can change"),
     ("qwen3-vl", port(adjacent=True), "pairing", r"channel 1 \(adjacent\).*channel 64 \(half\)"),
     ("glm-4.1v", GLM(adjacent=False), "pairing", r"channel 32 \(half\)"),
-    ("qwen3.5", port("thw" * 10 + "t" * 98, 1e7), "width", "256 channels turn, not 64"),
+    ("qwen3.5", port("thw" * 10 + "t" * 98, 1e7), "width", "256 channels rotate, not 64"),
     ("qwen3-vl", port(base=5e5), "base", "500,000, not 5,000,000"),
     ("qwen3-vl", port(base=5.2e6), "base", "5,200,000, not 5,000,000"),
     ("qwen3.5", QWEN3_5(frequencies=table(1e7, 128)[:32]), "base", "56.2, not 10,000,000"),
@@ -122,7 +122,7 @@ FAULTS = [
     ("qwen3-vl", port(on_angles=torch.Tensor.bfloat16), "rounded_frequencies precision", "or the angles"),
     ("qwen3-vl", port(frequencies=-table(5e6)), "direction", "wrong way"),
     ("qwen3-vl", port(CHUNKED, 1e4, adjacent=True), "pairing allocation base", "wrong pairing"),
-    ("qwen3-vl", lambda x, ids: x, "not_a_rotation", "no channel turns"),
+    ("qwen3-vl", lambda x, ids: x, "not_a_rotation", "no channel rotates"),
     (
         "flux",
         port("t" * 8 + "h" * 28 + "w" * 28, 1e4, adjacent=True),
@@ -134,11 +134,11 @@ FAULTS = [
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("model", "fn", "expected", "words"), FAULTS, ids=[fault[2] for fault in FAULTS])
-def test_a_planted_fault_is_named(model, fn, expected, words, dtype):
+@pytest.mark.parametrize(("model", "fn", "expected", "message"), FAULTS, ids=[fault[2] for fault in FAULTS])
+def test_a_planted_fault_is_named(model, fn, expected, message, dtype):
     report = mrope.verify(model, fn, dtype=dtype)
     assert [fault.cause for fault in report.faults] == expected.split()
-    assert re.search(words, report.faults[0].message)
+    assert re.search(message, report.faults[0].message)
     assert not report
 
 
@@ -199,7 +199,7 @@ def test_onnx_runtime_passes_when_it_is_set_up_right():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "expected", "words"),
+    ("mistake", "expected", "message"),
     [
         (
             {"times": lambda k, step: k * step.long() * 2},
@@ -225,11 +225,11 @@ def test_onnx_runtime_passes_when_it_is_set_up_right():
         ({"transposed": True}, "grid", r"token 3 is at \(2, 3, 2\), not \(2, 2, 3\)"),
     ],
 )
-def test_a_fault_in_the_position_rule_is_named(mistake, expected, words):
+def test_a_fault_in_the_position_rule_is_named(mistake, expected, message):
     assert mrope.verify("qwen2.5-vl", positions=place).ok
     (fault,) = mrope.verify("qwen2.5-vl", positions=partial(place, **mistake)).faults
     assert fault.cause == expected
-    assert re.search(words, fault.message)
+    assert re.search(message, fault.message)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mrope.analysis.words import cause_of
+from mrope.analysis.formatting import format_error
 from mrope.spec import MAX_HEAD_DIM
 from mrope.spec.numbers import check_int
 
@@ -24,12 +24,12 @@ _NEAR_TOKENS, _FAR_TOKENS = 32, 160
 
 
 class Probe:
-    """`x` `[seq, heads, dim]` and `ids` `[3, seq]`, in four stretches. Every value is exact in bf16.
+    """`x` `[seq, heads, dim]` and `ids` `[3, seq]`, in four parts. Every value is exact in bf16.
 
-    `basis`: each channel alone, to see which other channel it turns into.
-    `ladder`: one axis at a time at positions 0, 1, 2, 4, ..., to read the angles. Each rung comes once for
-    every bit of a channel's index, lit where that bit is set: whichever two channels form a pair, one of
-    these tokens lights exactly one of them, and its output is the bare cosine and sine.
+    `basis`: each channel alone, to see which other channel it rotates into.
+    `sweep`: one axis at a time at positions 0, 1, 2, 4, ..., to read the angles. Each position comes once for
+    every bit of a channel's index, with ones where that bit is set. Whichever two channels form a pair, one
+    of these tokens has a one in exactly one of them, and its output is the bare cosine and sine.
     `near` and `far`: dense vectors with all three axes moving, to test what the first two suggest.
     """
 
@@ -38,20 +38,20 @@ class Probe:
         if head_dim % 2:
             raise ValueError(f"head_dim must be even, to form pairs; got {head_dim}")
         self.max_position = max_position = check_int("max_position", max_position, NEAREST, FARTHEST)
-        self.rungs = np.array([0, *(2**power for power in range(max_position.bit_length()))])
+        self.positions = np.array([0, *(2**power for power in range(max_position.bit_length()))])
         self.bits = (head_dim - 1).bit_length()
-        ladder_tokens = 3 * len(self.rungs) * self.bits
-        ends = np.cumsum([0, head_dim, ladder_tokens, _NEAR_TOKENS, _FAR_TOKENS]).tolist()
-        self.basis, self.ladder, self.near, self.far = map(slice, ends, ends[1:])
+        sweep_tokens = 3 * len(self.positions) * self.bits
+        ends = np.cumsum([0, head_dim, sweep_tokens, _NEAR_TOKENS, _FAR_TOKENS]).tolist()
+        self.basis, self.sweep, self.near, self.far = map(slice, ends, ends[1:])
         self.heads = heads = check_int("heads", heads, 1, MAX_VALUES // (ends[-1] * head_dim))
 
         self.x = np.empty((ends[-1], heads, head_dim), np.float32)
         self.ids = np.empty((3, ends[-1]), np.int64)
         self.x[self.basis] = np.eye(head_dim)[:, None]
         self.ids[:, self.basis] = [[max_position // 3], [max_position // 2], [max_position]]
-        lit = np.arange(head_dim) >> np.arange(self.bits)[:, None] & 1
-        self.x[self.ladder] = np.tile(lit, (3 * len(self.rungs), 1))[:, None]
-        self.ids[:, self.ladder] = np.kron(np.eye(3, dtype=int), self.rungs.repeat(self.bits))
+        ones = np.arange(head_dim) >> np.arange(self.bits)[:, None] & 1
+        self.x[self.sweep] = np.tile(ones, (3 * len(self.positions), 1))[:, None]
+        self.ids[:, self.sweep] = np.kron(np.eye(3, dtype=int), self.positions.repeat(self.bits))
 
         random = np.random.RandomState(0)  # NumPy never changes this stream, so saved probes stay valid.
         dense = self.x[self.near.start :]
@@ -73,14 +73,14 @@ class Probe:
         try:
             x, ids = (tensor.to(device) for tensor in self.tensors().values())
         except Exception as error:  # Each absent backend fails in a way of its own.
-            raise ValueError(f"device must be one that torch can use here ({cause_of(error)})") from error
+            raise ValueError(f"device must be one that torch can use here ({format_error(error)})") from error
         try:
             with torch.no_grad():
                 output = fn(x.to(dtype), ids)
         except (Exception, SystemExit) as error:  # An exit with status 0 would look like a pass.
             raise ValueError(
                 f"the function failed on x of shape {list(x.shape)} and ids of shape {list(ids.shape)}, with "
-                f"a max position of {self.max_position:,} ({cause_of(error)})"
+                f"a max position of {self.max_position:,} ({format_error(error)})"
             ) from error
         return self.read(output)
 

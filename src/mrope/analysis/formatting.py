@@ -1,18 +1,18 @@
-"""Numbers and other people's text, made fit to show."""
+"""Numbers, lists, errors and users' strings as text for messages, tables and plots."""
 
 from collections.abc import Iterable
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
     """Three significant digits below 1,000, and whole numbers from there."""
     return f"{value:,.0f}" if 999.5 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def joined(items: Iterable[str]) -> str:
+def format_list(items: Iterable[str]) -> str:
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
 
@@ -22,12 +22,12 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
-def cause_of(error: BaseException) -> str:
+def format_error(error: BaseException) -> str:
     """An error from code that is not ours, on one line."""
     message = " ".join(str(error).split())
     return f"{type(error).__name__}: {message:.300}" if message else type(error).__name__
 
 
-def shortened(name: str, longest: int) -> str:
+def shorten(name: str, longest: int) -> str:
     """The end is kept, since that is where paths differ."""
     return name if len(name) <= longest else f"...{name[3 - longest :]}"

@@ -1,0 +1,1 @@
+"""Checking another implementation of a scheme, and naming what is wrong with it."""
