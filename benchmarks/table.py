@@ -9,13 +9,13 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
 import mrope
 from benchmarks.timing import markdown_table, race
-from mrope.rotary import pages
+from mrope.rotary import allocator
 
 FRAMES = (1024, 10_240)
 
 
 def on_fresh_memory(work):
-    pages._idle.clear()
+    allocator._pool.clear()
     work()
 
 
@@ -23,7 +23,7 @@ def peak_megabytes(work):
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
-    pages._idle.clear()
+    allocator._pool.clear()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = peak()
     held = work()

@@ -75,33 +75,34 @@ def launch_twice(card, kernel, tensors):
 
 
 def describe(kernel, tensors, card):
-    compiled = kernel.source.warmup(*tensors, *kernel.arguments, grid=(1,), num_warps=kernel.warps)
+    compiled = kernel.source.warmup(*tensors, *kernel.arguments, grid=(1,), **kernel.options)
     ptx = compiled.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        target = re.search(r"\.target (\w+)", ptx)[1]
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={target}", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+        Path(folder, "kernel.cubin").write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "kernel.cubin"]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, cwd=folder, text=True)))
     accesses = re.findall(r"\b(ld|st)\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", ptx)
     return {
         "kernel": name_of(kernel, tensors),
         "repeats_alike": launch_twice(card, kernel, tensors),
-        "registers": int(re.search(r"Used (\d+) registers", log)[1]),
+        "registers": int(usage["REG"]),
         "shared_bytes": compiled.metadata.shared,
-        "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
+        "stack_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "access_bits": sorted({int(lanes or 1) * int(bits) for _, lanes, bits in accesses}),
     }
 
 
 def name_of(kernel, tensors):
-    backward = kernel.source is gpu.device.rotate and tensors[-1] is not None
+    backward = kernel.source is gpu.launches.device.rotate and tensors[-1] is not None
     return kernel.source.__name__ + " backward" * backward
 
 
 def calls_of(spec, heads, dtype, normed, tokens):
     calls = []
     q, k, ids = make(spec, dtype=dtype, heads=heads, tokens=tokens)
-    with patch.object(gpu.Kernel, "__call__", lambda kernel, *tensors: calls.append((kernel, tensors))):
+    with patch.object(
+        gpu.launches.Kernel, "__call__", lambda kernel, *tensors: calls.append((kernel, tensors))
+    ):
         results = Rope(spec)(
             q.requires_grad_(), k.requires_grad_(), ids, make_norm(spec, dtype=dtype) if normed else None
         )
@@ -114,6 +115,8 @@ def main(arch):
     report, card = [], AbsentCard(arch)
     triton.runtime.driver.set_active(card)
     kernels.select = lambda device, dtype: gpu
+    gpu.first_use._try = lambda *arguments: True  # Nothing is computed here, so nothing could pass.
+    gpu.launches.count_processors = lambda device: 132
     internals.current_cuda_device = lambda: -1  # The index that `Kernel` gives these CPU tensors.
     internals.current_cuda_stream = lambda index: STREAM
     for name, case in CASES.items():

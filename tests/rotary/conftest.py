@@ -19,10 +19,17 @@ def triton_installed():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Triton is not installed")
 
 
-@pytest.fixture(params=["reference", "numba", "triton"])
-def device(request, monkeypatch):
-    """Put every rotation on one backend, and give the device that its tensors must be on."""
+@pytest.fixture
+def fresh_plans(monkeypatch):
+    """For a test that changes which backend serves a device."""
     monkeypatch.setattr(eager, "_plans", {})
+    monkeypatch.setattr(eager, "_latest", {})
+    monkeypatch.setattr(kernels, "_given_up", set())
+
+
+@pytest.fixture(params=["reference", "numba", "triton"])
+def device(request, monkeypatch, fresh_plans):
+    """Put every rotation on one backend, and give the device that its tensors must be on."""
     if request.param == "reference":
         monkeypatch.setattr(kernels, "select", lambda device, dtype: None)
     if request.param == "triton":
@@ -57,6 +64,6 @@ def interpret_triton(monkeypatch):
         return TensorHandle(rounded.numpy().view(np.uint16), target.scalar)
 
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
-    monkeypatch.setattr(kernels, "select", lambda device, dtype: None if dtype == torch.float64 else gpu)
+    monkeypatch.setattr(kernels, "_load", lambda device, dtype: None if dtype == torch.float64 else gpu)
     # Few enough that small inputs send each program round its loop.
-    monkeypatch.setattr(gpu, "_BACKWARD_PROGRAMS", 8)
+    monkeypatch.setattr(gpu.launches, "count_processors", lambda device: 2)

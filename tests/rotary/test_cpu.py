@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import mrope
 from mrope import Rope
-from mrope.rotary.kernels.cpu import compiler, host, loops, simd
+from mrope.rotary.kernels.cpu import compiler, loops, simd, threads
 from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, exact_pair, make, make_norm
 
 rope = Rope(QWEN3_VL)
@@ -57,17 +57,17 @@ def large_step():
 
 
 def test_the_thread_count_is_followed_kept_and_changes_no_bit(set_threads, monkeypatch):
-    teams, start_team = [], host._runtime.GOMP_parallel
+    teams, start_team = [], threads._runtime.GOMP_parallel
     monkeypatch.setattr(
-        host._runtime, "GOMP_parallel", lambda *args: (teams.append(args[2]), start_team(*args))
+        threads._runtime, "GOMP_parallel", lambda *args: (teams.append(args[2]), start_team(*args))
     )
     results = []
-    for threads in (1, 2, 7):
-        set_threads(threads)
+    for count in (1, 2, 7):
+        set_threads(count)
         teams.clear()
         results.append(large_step())
-        assert set(teams) == {threads} - {1}
-        assert torch.get_num_threads() == threads
+        assert set(teams) == {count} - {1}
+        assert torch.get_num_threads() == count
     assert all(torch.equal(a, b) for other in results[1:] for a, b in zip(results[0], other, strict=True))
 
 

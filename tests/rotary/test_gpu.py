@@ -12,6 +12,7 @@ import torch
 
 from mrope import Rope, Spec
 from mrope.rotary import kernels
+from mrope.rotary.kernels.contract import Job, Options, Rotate, Strides
 from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
 
 rope = Rope(QWEN3_VL)
@@ -21,11 +22,21 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 @pytest.mark.usefixtures("triton_installed")
 @pytest.mark.parametrize("arch", [80, 90])
 def test_machine_code_has_wide_accesses_and_no_spills(arch):
+    from mrope.rotary.kernels.gpu import launches
+
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.rotary.compile_ahead", str(arch)]
     report = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
-    assert {entry["kernel"] for entry in report} == {"tabulate", "rotate", "rotate backward", "add_shares"}
-    assert [entry for entry in report if entry["spilled_bytes"]] == []
+    assert {entry["kernel"] for entry in report} == {
+        "tabulate",
+        "rotate",
+        "rotate backward",
+        "reduce_weight_grad",
+    }
+    # Spills go to the stack. The table's is an array that sin and cos need only for huge angles.
+    assert [entry for entry in report if entry["stack_bytes"] > 32 * (entry["kernel"] == "tabulate")] == []
+    registers = max(entry["registers"] for entry in report if entry["kernel"] == "rotate backward")
+    assert 2**16 // (128 * registers) >= launches.BACKWARD_PROGRAMS_PER_PROCESSOR
     assert [entry for entry in report if not entry["repeats_alike"]] == []
     # Another length or batch size may specialise nothing: sizes of 1 and multiples of 16 would by default.
     assert [entry for entry in report if entry["compiles"] != 1] == []
@@ -36,6 +47,19 @@ def test_machine_code_has_wide_accesses_and_no_spills(arch):
 
 
 @pytest.mark.usefixtures("triton_installed")
+@pytest.mark.parametrize("width", [64, 72, 80, 96, 128])
+def test_a_bare_rotation_fills_every_lane(width):
+    from mrope.rotary.kernels.gpu import launches
+
+    options, strides = Options(width, False, "", False), (Strides(0, 16 * width, width),) * 6
+    job = Job(
+        Rotate, options, None, torch.bfloat16, torch.bfloat16, False, 1, 9, (16, 16), width // 2, 0, strides
+    )
+    variant = launches.choose_variant(job)
+    assert variant.lanes * variant.parts == width // 2
+
+
+@pytest.mark.usefixtures("triton_installed", "fresh_plans")
 @pytest.mark.parametrize(
     "error",
     [
@@ -50,7 +74,7 @@ def test_a_triton_that_cannot_start_leaves_the_reference(monkeypatch, error):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr("mrope.rotary.kernels.gpu.start_driver", Mock(side_effect=error))
     with pytest.warns(UserWarning, match="Triton could not start"):
-        assert kernels.select.__wrapped__(torch.device("cuda", 0), torch.float32) is None
+        assert kernels._load.__wrapped__(torch.device("cuda", 0), torch.float32) is None
 
 
 def training_step(q, k, ids, norm):
@@ -69,7 +93,7 @@ def test_one_launch_each_for_the_table_and_for_q_and_k():
     launched = [
         event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
     ]
-    assert sorted(launched) == ["add_shares", "rotate", "rotate", "tabulate"]
+    assert sorted(launched) == ["reduce_weight_grad", "rotate", "rotate", "tabulate"]
 
 
 @needs_gpu
@@ -102,6 +126,18 @@ def test_a_cuda_graph_replays_on_new_values():
     graph.replay()
     assert_rounded_once(results[:2], exact_pair(QWEN3_VL, *inputs, norm))
     assert all(map(torch.equal, results, training_step(*inputs, norm)))
+
+
+@needs_gpu
+def test_a_variant_may_first_be_used_in_a_capture():
+    spec = Spec.cyclic(54)
+    q, k, ids = make(spec, "cuda")
+    table = Rope(spec).table(ids)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = Rope(spec)(q, k, table)
+    graph.replay()
+    assert_rounded_once(results, exact_pair(spec, q, k, ids))
+    assert Rope(spec).kernel(q) == "triton"
 
 
 @needs_gpu

@@ -3,9 +3,11 @@
 import copy
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
+from torch.autograd.functional import hessian, jacobian
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -59,6 +61,13 @@ def test_copies_rotate_alike():
         assert torch.equal(twin(q, k, twin_table.to("cpu"))[0], rope(q, k, ids)[0])
 
 
+def test_a_pickle_needs_only_the_spec():
+    q, k, ids = make(SMALL)
+    stored = Rope(SMALL)
+    del stored._options, stored._heads_first_options
+    assert_rounded_once(pickle.loads(pickle.dumps(stored))(q, k, ids), exact_pair(SMALL, q, k, ids))
+
+
 def test_meta_tensors_give_shapes():
     q, k, ids = make(SMALL, "meta")
     assert [x.shape for x in rope(q, k, ids)] == [q.shape, k.shape]
@@ -67,7 +76,7 @@ def test_meta_tensors_give_shapes():
 
 def test_an_install_without_triton_uses_the_reference(monkeypatch):
     monkeypatch.setattr(kernels, "find_spec", lambda name: None)
-    assert kernels.select.__wrapped__(torch.device("cuda", 0), torch.bfloat16) is None
+    assert kernels._load.__wrapped__(torch.device("cuda", 0), torch.bfloat16) is None
 
 
 @pytest.mark.parametrize("pairing", ["half", "adjacent"])
@@ -95,6 +104,89 @@ def test_double_backward(real_device, normed):
     norm = make_norm(SMALL, real_device) if normed else None
     expected = second_derivative(lambda *inputs: exact_pair(SMALL, *inputs), q.double(), k, norm)
     assert (second_derivative(rope, q, k, norm) - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_a_second_derivative_that_is_zero(real_device, normed):
+    """The derivative of `abs` hands the backward pass a zero tensor, which has no memory."""
+
+    def second_derivative(rotate, q):
+        q = q.detach().requires_grad_()
+        (first,) = torch.autograd.grad(rotate(q, k, ids, norm)[0].abs().sum(), q, create_graph=True)
+        first.square().sum().backward()
+        return q.grad.float()
+
+    q, k, ids = make(SMALL, real_device)
+    norm = make_norm(SMALL, real_device) if normed else None
+    rope(torch.randn_like(q), k, ids, norm)
+    expected = second_derivative(lambda *inputs: exact_pair(SMALL, *inputs), q.double())
+    assert (second_derivative(rope, q) - expected).norm() <= 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("spec", [SMALL, Spec.by_head(8, "hw", pairing="adjacent", rotary_dim=4)], ids=repr)
+def test_vectorized_jacobian_and_hessian(real_device, spec, normed):
+    q, k, ids = make(spec, real_device, tokens=(2,))
+    norm = make_norm(spec, real_device) if normed else None
+
+    def ours(q):
+        return Rope(spec)(q.flatten(1), k.flatten(1), ids, norm)[0].view_as(q)
+
+    def theirs(q):
+        return exact_pair(spec, q, k, ids, norm)[0]
+
+    double = q.cpu().double()
+    assert_rounded_once([jacobian(ours, q, vectorize=True)], [jacobian(theirs, double)])
+    expected = hessian(lambda q: theirs(q).sin().sum(), double)
+    found = hessian(lambda q: ours(q).sin().sum(), q, vectorize=True)
+    assert (found.cpu() - expected).norm() < 1e-5 * expected.norm()
+
+
+def zero_tensor(x):
+    """A view, so that its address is not even null."""
+    return torch._efficientzerotensor((2, *x.shape), dtype=x.dtype)[1]
+
+
+def escaped_from_grad(x):
+    escaped = []
+    torch.func.grad(lambda one: escaped.append(x + 0 * one.to(x.dtype)) or one)(torch.ones(()))
+    return escaped[0].detach() if x.is_floating_point() else escaped[0]
+
+
+@pytest.mark.parametrize("name", ["q", "k", "ids", "q_weight", "k_weight"])
+@pytest.mark.parametrize("disguise", [zero_tensor, escaped_from_grad, torch._to_functional_tensor])
+def test_a_tensor_without_memory_of_its_own_reaches_no_kernel(disguise, name):
+    def call(rotate, q, k, ids, **weights):
+        return rotate(q, k, ids, QKNorm(**weights))
+
+    given = dict(
+        zip(("q", "k", "ids", "q_weight", "k_weight"), (*make(SMALL), *make_norm(SMALL)), strict=False)
+    )
+    call(rope, **given)  # so that there is a plan for these shapes
+    results = call(rope, **given | {name: disguise(given[name])})
+    if disguise is zero_tensor:
+        given[name] = torch.zeros_like(given[name])
+    results = [torch._from_functional_tensor(x) if torch._is_functional_tensor(x) else x for x in results]
+    assert_rounded_once([x + torch.zeros(()) for x in results], call(partial(exact_pair, SMALL), **given))
+
+
+def test_a_repeated_call_notices_each_change_of_its_inputs():
+    q, k, ids = make(SMALL, tokens=(4, 4), heads=(4, 4))
+    norm = make_norm(SMALL)
+    for changed in (q.transpose(0, 1), torch._neg_view(q), q[:, :, :3], torch.nn.Parameter(q)):
+        rope(q, k, ids, norm)
+        assert_rounded_once(rope(changed, k, ids, norm), exact_pair(SMALL, changed, k, ids, norm))
+    for other in (
+        None,
+        norm._replace(eps=0.0),
+        norm._replace(offset=1.0),
+        make_norm(SMALL, dtype=torch.half),
+    ):
+        assert_rounded_once(rope(q, k, ids, other), exact_pair(SMALL, q, k, ids, other))
+    with torch.inference_mode():
+        assert rope(q, k, ids, other)[0].is_inference()
+    with pytest.raises(ValueError, match="must be float32"):
+        rope(q.view(torch.int32), k, ids, other)
 
 
 def test_torch_func(real_device):

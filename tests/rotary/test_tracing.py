@@ -5,8 +5,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from mrope import QKNorm, Rope, Spec, YaRN
-from mrope.rotary import eager, operators
-from mrope.rotary.kernels.contract import Rotation
+from mrope.rotary import kernels, operators
+from mrope.rotary.kernels import angles
+from mrope.rotary.kernels.contract import Options
 from mrope.spec import Dynamic
 from tests.rotary.oracle import SMALL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
 
@@ -62,6 +63,18 @@ def test_small_fixed_sizes_are_left_to_the_compiler(real_device, length, dynamic
     assert len(ours) == opaque
 
 
+@pytest.mark.parametrize("float64", [True, False], ids=["with float64", "without"])
+def test_a_device_without_a_kernel_compiles_to_standard_operators(monkeypatch, fresh_plans, float64):
+    monkeypatch.setattr(kernels, "select", lambda device, dtype: None)
+    monkeypatch.setattr(angles, "WITHOUT_FLOAT64", () if float64 else ("cpu",))
+    graphs = []
+    compiled = torch.compile(
+        rope, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True
+    )
+    check_both_passes(compiled, SMALL, *make(SMALL), make_norm(SMALL))
+    assert [node for node in graphs[0].graph.nodes if getattr(node.target, "namespace", "") == "mrope"] == []
+
+
 @pytest.mark.parametrize(("base", "rows"), [(101, 2), (102, 3)])
 def test_a_compiled_table_keeps_no_tensor_from_its_first_run(real_device, base, rows):
     """Inductor warms a CUDA graph up in a memory pool of its own, and refuses to leave a stranger there."""
@@ -69,9 +82,9 @@ def test_a_compiled_table_keeps_no_tensor_from_its_first_run(real_device, base, 
 
     def backend(graph, _):
         def run(*inputs):
-            before = eager.constants.cache_info().currsize
+            before = angles.kept_constants.cache_info().currsize
             outputs = graph(*inputs)
-            kept.append(eager.constants.cache_info().currsize - before)
+            kept.append(angles.kept_constants.cache_info().currsize - before)
             return outputs
 
         return run
@@ -112,19 +125,25 @@ def test_compiled_in_place_and_shift(real_device, length):
     )
 
 
-@pytest.mark.parametrize("count", [3, 5, 7])
+@pytest.mark.parametrize("work", ["rotate", "norm + rotate", "norm backward"])
 @pytest.mark.parametrize("channels_apart", [False, True])
-def test_opcheck(real_device, count, channels_apart):
+def test_opcheck(real_device, work, channels_apart):
     q, k, ids = make(SMALL, real_device)
     if channels_apart:
         q = q.mT.contiguous().mT
     weights = make_norm(SMALL, real_device)[:2]
     for x in (q, k, *weights):
-        x.requires_grad_(count < 7)
-    inputs = [q, k, rope.table(ids).values, *weights, torch.randn_like(q), torch.randn_like(k)][:count]
-    report = torch.library.opcheck(
-        torch.ops.mrope.rotate.default, (inputs, *Rotation(16, False, "", False, eps=1e-6))
-    )
+        x.requires_grad_(work != "norm backward")
+    operator, last = {
+        "rotate": (torch.ops.mrope.rotate, (None, None)),
+        "norm + rotate": (torch.ops.mrope.rotate, weights),
+        "norm backward": (
+            torch.ops.mrope.norm_backward,
+            (*weights, torch.randn_like(q), torch.randn_like(k)),
+        ),
+    }[work]
+    options = Options(16, False, "", False, eps=1e-6)
+    report = torch.library.opcheck(operator.default, (q, k, rope.table(ids).values, *last, *options))
     assert set(report.values()) == {"SUCCESS"}
 
 

@@ -1,140 +1,178 @@
-"""Running the kernels. A call is checked and planned once per signature, so that repeats only launch."""
+"""Running on real memory. A call is checked and planned once per signature, so that repeats only launch."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import lru_cache
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mrope.rotary import kernels, pages
-from mrope.rotary.checks import NAMES, check_rotation
-from mrope.rotary.kernels import reference
-from mrope.rotary.kernels.contract import Job, Launch, Rotation, Strides, Tensors, decode_angles
-from mrope.rotary.memory import WriteGuard, check_backed, span
+from mrope.rotary import allocator, internals, kernels
+from mrope.rotary.checks import check_rotation, name_of
+from mrope.rotary.kernels import angles, reference
+from mrope.rotary.kernels.contract import (
+    Backend,
+    Inputs,
+    Job,
+    Launch,
+    NormBackward,
+    Options,
+    Rotate,
+    Strides,
+    Tensors,
+)
+from mrope.rotary.memory import WriteGuard, check_backed, extents_of, is_plain
 
-PLAIN_TYPES = (Tensor, nn.Parameter)
 _MAX_PLANS = 1024
 _plans: dict[tuple[object, ...], "Plan"] = {}
+# A model's layers repeat one call, and comparing with the last is quicker than building a key.
+_latest: dict[Options, "Plan"] = {}
 
 
 class Plan:
     """All that follows from a call's options and its tensors' types, shapes and strides."""
 
-    def __init__(self, inputs: Tensors, how: Rotation, inplace: bool) -> None:
-        check_rotation(inputs, how)
-        q, table = inputs[0], inputs[2]
-        self.how, self.inplace = how, inplace
-        self.plain = all(type(x) in PLAIN_TYPES for x in inputs) and not q.is_meta
+    def __init__(self, inputs: Inputs, options: Options, inplace: bool) -> None:
+        check_rotation(inputs, options)
+        self.operation, self.options, self.inplace = type(inputs), options, inplace
+        self.matches = internals.make_matcher(inputs)
+        self.plain = all(map(is_plain, inputs))
         self.guard = WriteGuard(inputs) if inplace and self.plain else None
-        self.spans = tuple(span(x) for x in inputs)
-        single = all(x.dtype != torch.float64 for x in inputs) and q.numel() + inputs[1].numel() > 0
-        weight_dtype = inputs[3].dtype if len(inputs) > 3 else None
-        backend = kernels.select(q.device, q.dtype) if self.plain and single else None
-        if weight_dtype and not kernels.select(q.device, weight_dtype):
-            backend = None
-        self.has_kernel = backend is not None
-        self.launch: Launch | None = None
-        large = pages.serves(q.device, max(x.numel() * x.itemsize for x in inputs[:2]))
-        self.allocate = pages.empty_like if large else torch.empty_like
+        self._extents = extents_of(inputs, [name_of(field) for field in inputs._fields])
+        self._launch: Launch | None = None
+        self._needs_copies = self.has_launch = False
+        backend = _select_backend(inputs) if self.plain else None
         if backend is None:
             return
-        outputs = inputs[:2] if inplace else tuple(torch.empty_like(x, device="meta") for x in inputs[:2])
-        if any(x.stride(-1) != 1 or x.is_neg() for x in (*inputs[:2], *inputs[3:], *outputs)):
-            return
-        if not table.is_contiguous() or table.is_neg():
-            return
-        shapes = [_as_batch_seq_heads(x, how) for x in (*inputs[:2], *outputs, *inputs[5:])]
-        batch, seq, _ = shapes[0][0]
-        job = Job(
-            how=how,
-            device=q.device,
-            dtype=q.dtype,
-            weight_dtype=weight_dtype,
-            backward=len(inputs) > 5,
-            inplace=inplace,
-            batch=batch,
-            seq=seq,
-            heads=(shapes[0][0][2], shapes[1][0][2]),
-            pairs=table.shape[-1] // (len(how.runs()) - 1),
-            table_rows=seq if table.dim() == 4 and table.shape[0] > 1 else 0,
-            strides=tuple(strides for _, strides in shapes),
+        q, k = inputs.q, inputs.k
+        outputs = (
+            (q, k) if inplace else (torch.empty_like(q, device="meta"), torch.empty_like(k, device="meta"))
         )
-        self.launch = backend.prepare(job)
+        self._needs_copies = not inputs.table.is_contiguous() or any(
+            x.stride(-1) != 1 or x.is_neg() for x in (*inputs, *outputs)
+        )
+        if self._needs_copies:
+            return
+        self._launch = backend.prepare(_describe(inputs, outputs, options, inplace))
+        self.has_launch = True
+        if isinstance(inputs, NormBackward):
+            self._new_weight_grad = _allocator_like(inputs.q_weight, q.device, 0)
+        largest = max(x.numel() * x.itemsize for x in outputs)
+        self._new_q, self._new_k = (_allocator_like(x, q.device, largest) for x in outputs)
 
-    def run(self, inputs: Tensors) -> Tensors:
-        """Run the kernel, unseen by autograd. Inputs and outputs are those of `Launch`."""
-        check_backed(NAMES, inputs, self.spans)
-        if self.launch is None:
-            return self._run_on_copies(inputs)
-        q, k = inputs[0], inputs[1]
-        outputs: Tensors = (q, k) if self.inplace else (self.allocate(q), self.allocate(k))
-        if len(inputs) > 5:
-            outputs += (torch.empty_like(inputs[3]), torch.empty_like(inputs[4]))
-        self.launch(inputs, outputs)
-        return outputs
-
-    def _run_on_copies(self, inputs: Tensors) -> Tensors:
-        """Kernels need each head's channels side by side."""
-        copies = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
-        outputs = plan_for(copies, self.how, False).run(copies)
+    def run(self, inputs: Inputs) -> Tensors:
+        """Compute the results of plain tensors, unseen by autograd."""
+        check_backed(inputs, self._extents)
+        launch = self._launch
+        if launch is None:
+            return self._run_indirectly(inputs)
         if self.inplace:
-            return tuple(x.copy_(output) for x, output in zip(inputs, outputs, strict=False))
-        return outputs
+            launch(inputs, inputs.q, inputs.k)
+            return inputs.q, inputs.k
+        q, k = self._new_q(), self._new_k()
+        if self.operation is not NormBackward:
+            launch(inputs, q, k)
+            return q, k
+        results = q, k, self._new_weight_grad(), self._new_weight_grad()
+        launch(inputs, *results)
+        return results
+
+    def _run_indirectly(self, inputs: Inputs) -> Tensors:
+        if self._needs_copies:  # Kernels need each head's channels side by side.
+            copies = self.operation(*(x.clone(memory_format=torch.contiguous_format) for x in inputs))
+            results = plan_for(copies, self.options, False).run(copies)
+        else:
+            results = reference.run(inputs, self.options, direct=True)
+        return (inputs.q.copy_(results[0]), inputs.k.copy_(results[1])) if self.inplace else results
 
 
-def plan_for(inputs: Tensors, how: Rotation, inplace: bool) -> Plan:
+def plan_for(inputs: Inputs, options: Options, inplace: bool) -> Plan:
     try:
-        key = (
-            how,
-            inplace,
-            *[(type(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in inputs],
-        )
+        plan = _latest.get(options)
+        if plan and plan.operation is type(inputs) and plan.inplace is inplace and plan.matches(*inputs):
+            return plan
+        signatures = [(is_plain(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in inputs]
+        key = options, inplace, *signatures
         plan = _plans.get(key)
     except (AttributeError, RuntimeError, TypeError):
-        check_rotation(inputs, how)  # names the argument that is no dense tensor
+        check_rotation(inputs, options)  # names the argument that is no dense tensor
         raise
     if plan is None:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
-        plan = _plans[key] = Plan(inputs, how, inplace)
+            _latest.clear()
+        plan = _plans[key] = Plan(inputs, options, inplace)
+    elif not plan.matches(*inputs):  # It is stricter than the key: it also tells grad modes apart.
+        plan.matches = internals.make_matcher(inputs)
+    if plan.plain:
+        _latest[options] = plan
     return plan
 
 
-def tabulate(ids: Tensor, angles: str) -> Tensor:
-    """The float32 table of `ids`, by kernel where there is one."""
+def tabulate(ids: Tensor, encoded: str) -> Tensor:
+    """The float32 table of plain `ids`, by kernel where there is one."""
+    check_backed((ids,), extents_of((ids,), ["ids"]))
     backend = kernels.select(ids.device, torch.float32)
     if backend is None or ids.numel() == 0:
-        return reference.tabulate(ids, angles)
-    check_backed(("ids",), (ids,), (span(ids),))
-    rates, amplitude, stretch = constants(angles, ids.shape[0], ids.device)
-    if stretch:
-        rates = torch.stack((rates[0] * reference.stretch_for(ids, *stretch), rates[1]))
-    shape = (*ids.shape[1:], 2, rates.shape[1])
-    if pages.serves(ids.device, 4 * math.prod(shape)):
-        table = pages.empty(shape, torch.float32)
-    else:
-        table = torch.empty(*shape, dtype=torch.float32, device=ids.device)
-    backend.tabulate((ids if ids.dim() == 3 else ids.unsqueeze(1)).resolve_neg(), rates, amplitude, table)
+        return angles.tabulate(ids, encoded, keep=True)
+    constants = angles.kept_constants(encoded, ids.shape[0], ids.device, False)
+    table = _table_allocator(ids.shape, constants.rows.shape[0], ids.device)()
+    batched = (ids if ids.dim() == 3 else ids.unsqueeze(1)).resolve_neg()
+    backend.tabulate(batched, constants.rows, constants.rates_for(ids), constants.amplitude, table)
     return table
 
 
-@cache  # never evicted, because a CUDA graph may hold the addresses
-def constants(
-    angles: str, id_rows: int, device: torch.device
-) -> tuple[Tensor, float, tuple[int, float, Tensor] | None]:
-    rows, turns, amplitude, stretch = decode_angles(angles, id_rows)
-    rates = torch.tensor([turns, rows], dtype=torch.float64, device=device)
-    return rates, amplitude, (stretch[0], stretch[1], rates.new_tensor(stretch[2:])) if stretch else None
+@lru_cache(maxsize=256)
+def _table_allocator(ids_shape: torch.Size, pairs: int, device: torch.device) -> Callable[[], Tensor]:
+    shape = (*ids_shape[1:], 2, pairs)
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return allocator.prepare(shape, strides, torch.float32, device, 4 * math.prod(shape))
 
 
-def _as_batch_seq_heads(x: Tensor, how: Rotation) -> tuple[tuple[int, int, int], Strides]:
+def _allocator_like(x: Tensor, device: torch.device, largest: int) -> Callable[[], Tensor]:
+    return allocator.prepare(tuple(x.shape), x.stride(), x.dtype, device, largest)
+
+
+def _select_backend(inputs: Inputs) -> Backend | None:
+    if inputs.q.numel() + inputs.k.numel() == 0:
+        return None
+    backends = [kernels.select(inputs.q.device, dtype) for dtype in {x.dtype for x in inputs}]
+    return backends[0] if all(backends) else None
+
+
+def _describe(inputs: Inputs, outputs: Tensors, options: Options, inplace: bool) -> Job:
+    q, table = inputs.q, inputs.table
+    (batch, seq, q_heads), q_strides = _as_batch_seq_heads(q, options)
+    (_, _, k_heads), k_strides = _as_batch_seq_heads(inputs.k, options)
+    strides = [q_strides, k_strides, *(_as_batch_seq_heads(x, options)[1] for x in outputs)]
+    if isinstance(inputs, NormBackward):
+        strides += [_as_batch_seq_heads(x, options)[1] for x in (inputs.q_grad, inputs.k_grad)]
+    else:
+        strides += [Strides(0, 0, 0)] * 2
+    return Job(
+        operation=type(inputs),
+        options=options,
+        device=q.device,
+        dtype=q.dtype,
+        weight_dtype=q.dtype if isinstance(inputs, Rotate) else inputs.q_weight.dtype,
+        inplace=inplace,
+        batch=batch,
+        seq=seq,
+        heads=(q_heads, k_heads),
+        pairs=table.shape[-1] // (len(options.runs()) - 1),
+        table_rows=seq if table.dim() == 4 and table.shape[0] > 1 else 0,
+        strides=tuple(strides),
+    )
+
+
+def _as_batch_seq_heads(x: Tensor, options: Options) -> tuple[tuple[int, int, int], Strides]:
     """The sizes and strides of q or k, whichever of the accepted forms it has."""
     if x.dim() == 2:
-        axes = [(x.shape[0], x.stride(0)), (x.shape[1] // how.head_dim, how.head_dim)]
+        axes = [(x.shape[0], x.stride(0)), (x.shape[1] // options.head_dim, options.head_dim)]
     else:
         axes = list(zip(x.shape[:-1], x.stride()[:-1], strict=True))
     batch, seq, heads = [(1, 0), *axes][-3:]
-    if how.heads_first:
+    if options.heads_first:
         seq, heads = heads, seq
     # The stride of an axis with one element is arbitrary, and would only spoil the alignment.
     strides = Strides(*(stride if size > 1 else 0 for size, stride in (batch, seq, heads)))

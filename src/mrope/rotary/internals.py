@@ -6,11 +6,11 @@ Each has a fallback that is slower and gives the same results, for a release in 
 import ctypes
 import importlib
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 
@@ -28,11 +28,46 @@ def _assume_so() -> bool:
 # Whoever cannot tell whether a mode or a transform is active must act as if it were.
 count_dispatch_modes: Callable[[], int] = _find("torch._C", "_len_torch_dispatch_stack", _assume_so)
 in_func_transform: Callable[[], bool] = _find("torch._C", "_are_functorch_transforms_active", _assume_so)
-_HAS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+# TorchScript is on its way out, and its tracer cannot be active once both names are gone.
+_is_jit_tracing = _find("torch._C", "_is_tracing", getattr(torch.jit, "is_tracing", lambda: False))
+_LACKS_DUAL_LEVEL = not hasattr(forward_ad, "_current_level")
 
 
-def in_forward_ad() -> bool:
-    return not _HAS_DUAL_LEVEL or forward_ad._current_level >= 0
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode AD or `torch.jit.trace` is active."""
+    return in_func_transform() or _LACKS_DUAL_LEVEL or forward_ad._current_level >= 0 or _is_jit_tracing()
+
+
+# These two serve compiled graphs. Together they take a third off a one-token call.
+_TensorGuards = _find("torch._C._dynamo.guards", "TensorGuards", None)
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = _find(
+    "torch._C._dynamo.guards",
+    "_empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
+
+
+def make_matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that its arguments are like `tensors` in all but their addresses and values.
+
+    That covers class, dtype, device, shape, strides and dispatch keys. The fallback never finds a match.
+    """
+    try:
+        sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+        return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+    except (AttributeError, RuntimeError, TypeError):
+        return lambda *others: False
+
+
+_count_storage_uses = _find("torch._C", "_storage_Use_Count", None)
+
+
+def has_no_tensors(storage: torch.UntypedStorage) -> bool:
+    """Whether `storage` is known to be held by its Python object alone."""
+    try:
+        return bool(_count_storage_uses(storage._cdata) == 1)
+    except (AttributeError, TypeError):
+        return False
 
 
 current_cuda_device: Callable[[], int] = _find("torch._C", "_cuda_getDevice", torch.cuda.current_device)

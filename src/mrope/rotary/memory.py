@@ -4,13 +4,16 @@ from functools import lru_cache
 from types import SimpleNamespace
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from mrope.rotary.checks import NAMES
-from mrope.rotary.kernels.contract import Tensors
+from mrope.rotary.checks import name_of
+from mrope.rotary.kernels.contract import Inputs, Tensors
 
 # Shape, strides in bytes, and bytes per element.
 Footprint = tuple[tuple[int, ...], tuple[int, ...], int]
+# A tensor's place among the inputs, its bytes per element, its span and its name.
+Extent = tuple[int, int, int, str]
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 _OVERLAP_SEARCH_STEPS = 100_000
 
 
@@ -23,20 +26,37 @@ def span(x: Tensor) -> int:
     ) * x.itemsize
 
 
-def check_backed(names: tuple[str, ...], tensors: Tensors, spans: tuple[int, ...]) -> None:
+def is_plain(x: Tensor) -> bool:
+    """Whether `x` is an ordinary tensor over memory of its own.
+
+    Autograd's zero tensors, batched and functional tensors and meta tensors all have the ordinary class.
+    """
+    if type(x) not in _PLAIN_TYPES or x.is_meta:
+        return False
+    try:
+        storage = x.untyped_storage()
+        return storage.nbytes() == 0 or storage.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def extents_of(tensors: Tensors, names: list[str]) -> list[Extent]:
+    return [(at, x.itemsize, span(x), names[at]) for at, x in enumerate(tensors) if x.numel()]
+
+
+def check_backed(tensors: Tensors, extents: list[Extent]) -> None:
     """Refuse a tensor whose storage was freed or shrunk under it, as sharded training does to weights."""
-    for index, x in enumerate(tensors):
-        if x.untyped_storage().nbytes() < x.storage_offset() * x.itemsize + spans[index] and spans[index]:
-            raise ValueError(
-                f"{names[index]} reaches past the end of its storage; was that freed or resized?"
-            )
+    for index, itemsize, nbytes, name in extents:
+        x = tensors[index]
+        if x.untyped_storage().nbytes() < x.storage_offset() * itemsize + nbytes:
+            raise ValueError(f"{name} reaches past the end of its storage; was that freed or resized?")
 
 
 class WriteGuard:
     """Refuses an in-place call in which q or k shares memory with itself or with another input."""
 
-    def __init__(self, inputs: Tensors) -> None:
-        for name, x in zip(NAMES[:2], inputs, strict=False):
+    def __init__(self, inputs: Inputs) -> None:
+        for name, x in (("q", inputs.q), ("k", inputs.k)):
             if _may_repeat_elements(x):
                 raise ValueError(
                     f"inplace=True needs each element of {name} at its own address; "
@@ -49,14 +69,15 @@ class WriteGuard:
         filled = [index for index, size in enumerate(self._spans) if size]
         self._pairs = [(a, b) for a in filled for b in filled if a < min(b, 2)]
 
-    def check(self, inputs: Tensors) -> None:
+    def check(self, inputs: Inputs) -> None:
         starts = [x.data_ptr() for x in inputs]
         for a, b in self._pairs:
             gap = starts[b] - starts[a]
             if -self._spans[b] < gap < self._spans[a] and _overlap(
                 self._footprints[a], self._footprints[b], gap
             ):
-                raise ValueError(f"inplace=True needs {NAMES[a]} and {NAMES[b]} not to overlap in memory")
+                first, second = name_of(inputs._fields[a]), name_of(inputs._fields[b])
+                raise ValueError(f"inplace=True needs {first} and {second} not to overlap in memory")
 
 
 def _may_repeat_elements(x: Tensor) -> bool:

@@ -1,51 +1,86 @@
 """The kernels as PyTorch operators, for `torch.compile` and dispatch modes. Eager calls bypass them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from mrope.rotary import eager
+from mrope.rotary import eager, kernels
 from mrope.rotary.checks import check_ids
-from mrope.rotary.kernels import reference
-from mrope.rotary.kernels.contract import Rotation, Tensors, count_rows, decode_angles
+from mrope.rotary.kernels import angles, reference
+from mrope.rotary.kernels.contract import Forward, Inputs, NormBackward, NormRotate, Options, Rotate, Tensors
+from mrope.rotary.memory import is_plain
 
-_OPTIONS = ", ".join(f"{kind.__name__} {name}" for name, kind in Rotation.__annotations__.items())
 # Up to these sizes, calling an operator costs more than the kernel gains on fused code.
 _FUSED_ELEMENTS, _FUSED_TOKENS = 2**21, 16
-_HAVE_KERNELS = ("cpu", "cuda")
+_OPTIONS = ", ".join(f"{kind.__name__} {name}" for name, kind in Options.__annotations__.items())
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _library = torch.library.Library("mrope", "DEF")
 _library.define("tabulate(Tensor ids, str angles) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
 _library.define(
-    f"rotate(Tensor[] inputs, {_OPTIONS}) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+    f"rotate(Tensor q, Tensor k, Tensor table, Tensor? q_weight, Tensor? k_weight, {_OPTIONS})"
+    " -> (Tensor, Tensor)",
+    tags=_TAGS,
+)
+_library.define(
+    "norm_backward(Tensor q, Tensor k, Tensor table, Tensor q_weight, Tensor k_weight, Tensor q_grad,"
+    f" Tensor k_grad, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    tags=_TAGS,
 )
 
 
-def tabulate(ids: Tensor, angles: str) -> Tensor:
-    if torch.compiler.is_dynamo_compiling() and ids.device.type in _HAVE_KERNELS:
+def tabulate(ids: Tensor, encoded: str) -> Tensor:
+    if is_dynamo_compiling():
         from mrope.rotary import traced
 
-        traced.make_constants(angles, count_rows(ids), ids.device)
-    return torch.ops.mrope.tabulate.default(ids, angles)  # type: ignore[no-any-return]
+        traced.keep_constants(encoded, angles.count_rows(ids), ids.device)
+    return torch.ops.mrope.tabulate.default(ids, encoded)  # type: ignore[no-any-return]
 
 
-def rotate(inputs: Tensors, how: Rotation) -> tuple[Tensor, Tensor]:
-    q, k = torch.ops.mrope.rotate.default(list(inputs), *how)
-    return q, k
+def rotate(inputs: Forward, options: Options) -> Tensors:
+    no_weights = (None, None) if isinstance(inputs, Rotate) else ()
+    return tuple(torch.ops.mrope.rotate.default(*inputs, *no_weights, *options))
 
 
-def pays_to_rotate(q: Tensor, k: Tensor) -> bool:
-    """Whether the kernel gains more than it loses by being opaque to the compiler."""
-    return q.device.type in _HAVE_KERNELS and not _is_compiled_small(q.numel() + k.numel(), _FUSED_ELEMENTS)
+def norm_backward(inputs: NormBackward, options: Options) -> Tensors:
+    return tuple(torch.ops.mrope.norm_backward.default(*inputs, *options))
+
+
+def pays_to_rotate(inputs: Inputs) -> bool:
+    """Whether there is a kernel, and it gains more than it loses by being opaque to the compiler."""
+    q, k = inputs.q, inputs.k
+    return not _is_compiled_small(q.numel() + k.numel(), _FUSED_ELEMENTS) and _has_kernel(q.device, q.dtype)
 
 
 def pays_to_tabulate(ids: Tensor) -> bool:
-    return ids.device.type not in _HAVE_KERNELS or not _is_compiled_small(ids[0].numel(), _FUSED_TOKENS)
+    tokens = ids.numel() // ids.shape[0]
+    return not _is_compiled_small(tokens, _FUSED_TOKENS) and _has_kernel(ids.device, torch.float32)
+
+
+def register_autograd(save: Callable[..., None], backward: Callable[..., tuple[Tensor | None, ...]]) -> None:
+    """Give `rotate` the backward pass of eager calls."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        save(ctx, *_read_forward(*inputs), output)
+
+    def differentiate(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *backward(ctx, q_grad, k_grad), *[None] * len(Options._fields)
+
+    torch.library.register_autograd("mrope::rotate", differentiate, setup_context=setup_context, lib=_library)
+
+
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    if is_dynamo_compiling():
+        from mrope.rotary import traced
+
+        return traced.has_kernel(device, dtype)  # type: ignore[no-any-return]
+    return kernels.select(device, dtype) is not None
 
 
 def _is_compiled_small(size: int, most: int) -> bool:
-    if not torch.compiler.is_dynamo_compiling():
+    if not is_dynamo_compiling():
         return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow, but loaded by now
 
@@ -53,60 +88,52 @@ def _is_compiled_small(size: int, most: int) -> bool:
     return statically_known_true(size <= most)
 
 
-def remember(ctx: Any, inputs: Tensors, how: Rotation, outputs: Tensors) -> None:
-    """Keep what the backward pass needs: the table, and with a norm every input."""
-    ctx.how = how
-    ctx.save_for_backward(*(inputs if len(inputs) > 3 else inputs[2:]))
-    if inputs[0].requires_grad and inputs[1].requires_grad:
-        return
-    # A frozen side stays frozen, which spares attention its gradient.
-    for side in (0, 1):
-        if not (inputs[side].requires_grad or (len(inputs) > 3 and inputs[3 + side].requires_grad)):
-            ctx.mark_non_differentiable(outputs[side])
+def _read_forward(
+    q: Tensor, k: Tensor, table: Tensor, q_weight: Any, k_weight: Any, *options: Any
+) -> tuple[Forward, Options]:
+    bare = q_weight is None and k_weight is None
+    return Rotate(q, k, table) if bare else NormRotate(q, k, table, q_weight, k_weight), Options(*options)
 
 
-def _tabulate(ids: Tensor, angles: str) -> Tensor:
-    axes = decode_angles(angles, 3)[0]
-    check_ids("ids", ids, "".join("thw"[axis] for axis in sorted(set(axes))))
-    return eager.tabulate(ids, angles).contiguous()
+def _read_backward(*arguments: Any) -> tuple[NormBackward, Options]:
+    count = len(NormBackward._fields)
+    return NormBackward(*arguments[:count]), Options(*arguments[count:])
 
 
-def _fake_table(ids: Tensor, angles: str) -> Tensor:
-    return ids.new_empty(*ids.shape[1:], 2, len(decode_angles(angles, 3)[0]), dtype=torch.float32)
+def _run(inputs: Inputs, options: Options) -> Tensors:
+    plan = eager.plan_for(inputs, options, False)
+    if plan.has_launch:
+        return plan.run(inputs)
+    results = plan.run(inputs) if plan.plain else reference.run(inputs, options)
+    # The compiler was promised these strides.
+    return tuple(output.copy_(result) for output, result in zip(_allocate(inputs), results, strict=True))
 
 
-def _rotate(inputs: list[Tensor], *options: Any) -> list[Tensor]:
-    """Three or five inputs rotate; seven run the norm's backward pass. See `Launch`."""
-    tensors, how = tuple(inputs), Rotation(*options)
-    plan = eager.plan_for(tensors, how, False)
-    if plan.launch:
-        return list(plan.run(tensors))
-    fallback = reference.norm_backward if len(inputs) > 5 else reference.rotate
-    results = plan.run(tensors) if plan.has_kernel else fallback(tensors, how)
-    return [output.copy_(result) for output, result in zip(_allocate(inputs), results, strict=True)]
+def _allocate(inputs: Inputs) -> Tensors:
+    weights = (inputs.q_weight, inputs.k_weight) if isinstance(inputs, NormBackward) else ()
+    return tuple(torch.empty_like(x) for x in (inputs.q, inputs.k, *weights))
 
 
-def _allocate(inputs: list[Tensor], *options: Any) -> list[Tensor]:
-    return [torch.empty_like(x) for x in inputs[:2] + (inputs[3:5] if len(inputs) > 5 else [])]
+def _tabulate(ids: Tensor, encoded: str) -> Tensor:
+    check_ids("ids", ids, "".join("thw"[axis] for axis in sorted(set(angles.decode(encoded).rows))))
+    return (eager.tabulate(ids, encoded) if is_plain(ids) else angles.tabulate(ids, encoded)).contiguous()
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    remember(ctx, tuple(inputs[0]), Rotation(*inputs[1:]), tuple(output))
+def _fake_table(ids: Tensor, encoded: str) -> Tensor:
+    return ids.new_empty(*ids.shape[1:], 2, len(angles.decode(encoded).rows), dtype=torch.float32)
 
 
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor | None] | None, ...]:
-    saved, how = ctx.saved_tensors, ctx.how
-    if len(saved) == 1:
-        results = list(rotate((*grads, *saved), how.inverted()))
-    elif torch.is_grad_enabled():
-        results = list(reference.norm_backward((*saved, *grads), how))
-    else:
-        results = torch.ops.mrope.rotate.default([*saved, *grads], *how)
-    return [*results[:2], None, *results[2:]], *[None] * len(how)
+def _implement(name: str, real: Callable[..., object], fake: Callable[..., object]) -> None:
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mrope::{name}", fake, lib=_library)
 
 
-_library.impl("tabulate", _tabulate, "CompositeExplicitAutograd")
-_library.impl("rotate", _rotate, "CompositeExplicitAutograd")
-torch.library.register_fake("mrope::tabulate", _fake_table, lib=_library)
-torch.library.register_fake("mrope::rotate", _allocate, lib=_library)
-torch.library.register_autograd("mrope::rotate", _backward, setup_context=_setup_context, lib=_library)
+_implement("tabulate", _tabulate, _fake_table)
+_implement(
+    "rotate", lambda *given: _run(*_read_forward(*given)), lambda *given: _allocate(_read_forward(*given)[0])
+)
+_implement(
+    "norm_backward",
+    lambda *given: _run(*_read_backward(*given)),
+    lambda *given: _allocate(_read_backward(*given)[0]),
+)

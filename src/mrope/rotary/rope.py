@@ -1,13 +1,14 @@
 """The public face of the rotation: `Rope`, its `Table` and `QKNorm`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mrope.rotary import dispatch, kernels
 from mrope.rotary.checks import check_ids
-from mrope.rotary.kernels.contract import Rotation, encode_angles
+from mrope.rotary.kernels import angles
+from mrope.rotary.kernels.contract import NormRotate, Options, Rotate
 from mrope.spec import Spec
 
 
@@ -53,10 +54,20 @@ class Rope(nn.Module):
         if not isinstance(spec, Spec):
             raise ValueError(f"spec must be a Spec, such as scheme.text; got {type(spec).__name__}")
         self._spec = spec
-        self._head = spec.head_dim, spec.pairing == "adjacent", spec.head_axes
+        self._derive()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._derive()
+
+    def _derive(self) -> None:
+        """Work out from the spec, once, what every call needs."""
+        spec = self._spec
+        head = spec.head_dim, spec.pairing == "adjacent", spec.head_axes
+        self._options, self._heads_first_options = Options(*head, False), Options(*head, True)
         self._axes_read = spec.axes_read
-        self._angles = encode_angles(spec, spec.amplitude)
-        self._shift_angles = encode_angles(spec, 1.0)
+        self._angles = angles.encode(spec, spec.amplitude)
+        self._shift_angles = angles.encode(spec, 1.0)
 
     @property
     def spec(self) -> Spec:
@@ -92,26 +103,30 @@ class Rope(nn.Module):
             values = table.values
         else:
             raise ValueError("table was made for another spec; make it with this Rope's table(ids)")
+        options = self._heads_first_options if heads_first else self._options
         if norm is None:
-            how = Rotation(*self._head, heads_first)
-            return dispatch.rotate((q, k, values), how, inplace)
+            return dispatch.rotate(Rotate(q, k, values), options, inplace)  # type: ignore[return-value]
         if not isinstance(norm, QKNorm):
             raise ValueError(f"norm must be a QKNorm or None; got {type(norm).__name__}")
-        how = Rotation(*self._head, heads_first, False, norm.eps, norm.offset)
-        return dispatch.rotate((q, k, values, norm.q_weight, norm.k_weight), how, inplace)
+        q_weight, k_weight, eps, offset = norm
+        options = Options(
+            options.head_dim, options.adjacent, options.head_axes, heads_first, False, eps, offset
+        )
+        inputs = NormRotate(q, k, values, q_weight, k_weight)
+        return dispatch.rotate(inputs, options, inplace)  # type: ignore[return-value]
 
     def shift(self, k: Tensor, offset: Tensor, heads_first: bool = False) -> Tensor:
         """Move rotated keys by `offset` steps, given like ids. The amplitude is not applied again."""
         if self._spec.stretch:
             raise ValueError("shift needs fixed frequencies, and these depend on length; see Spec.at_length")
         values = self._tabulate("offset", offset, self._shift_angles, k)
-        return dispatch.rotate_keys(k, values, Rotation(*self._head, heads_first))
+        return dispatch.rotate_keys(k, values, self._heads_first_options if heads_first else self._options)
 
     def kernel(self, x: Tensor) -> str:
         """What rotates tensors like `x`: "numba", "triton" or "reference"."""
         backend = kernels.select(x.device, x.dtype)
         return backend.NAME if backend else "reference"
 
-    def _tabulate(self, name: str, ids: object, angles: str, target: object) -> Tensor:
+    def _tabulate(self, name: str, ids: object, encoded: str, target: object) -> Tensor:
         double = isinstance(target, Tensor) and target.dtype == torch.float64
-        return dispatch.tabulate(check_ids(name, ids, self._axes_read), angles, double)
+        return dispatch.tabulate(check_ids(name, ids, self._axes_read), encoded, double)

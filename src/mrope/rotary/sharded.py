@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from mrope.rotary.kernels.contract import Rotation, Tensors, decode_angles
+from mrope.rotary.kernels import angles
+from mrope.rotary.kernels.contract import Forward, NormRotate, Options, Tensors
 
 
-def tabulate(ids: Tensor, angles: str, tabulate_local: Callable[[Tensor], Tensor]) -> Tensor:
+def tabulate(ids: Tensor, encoded: str, tabulate_local: Callable[[Tensor], Tensor]) -> Tensor:
     ids = cast(DTensor, ids)
-    if decode_angles(angles, 3)[3] and any(placement.is_shard() for placement in ids.placements):
+    if angles.decode(encoded).scaling and any(placement.is_shard() for placement in ids.placements):
         raise ValueError("ids must be replicated when frequencies depend on length; or use Spec.at_length")
     placements: list[Placement] = []
     for placement in ids.placements:
@@ -26,34 +27,35 @@ def tabulate(ids: Tensor, angles: str, tabulate_local: Callable[[Tensor], Tensor
 
 
 def rotate(
-    inputs: Tensors, how: Rotation, rotate_local: Callable[[Tensors], Tensors]
+    inputs: Forward, options: Options, rotate_local: Callable[[Forward], Tensors]
 ) -> tuple[Tensor, Tensor]:
-    q, k = inputs[:2]
+    q, k = inputs.q, inputs.k
     if not (isinstance(q, DTensor) and isinstance(k, DTensor) and q.device_mesh == k.device_mesh):
         raise ValueError("q and k must both be DTensors on one mesh when any input is a DTensor")
     mesh = q.device_mesh
-    by_token = _token_placements("q", q, how)
-    if _token_placements("k", k, how) != by_token:
+    by_token = _token_placements("q", q, options)
+    if _token_placements("k", k, options) != by_token:
         raise ValueError(f"k must be sharded over tokens as q is, {q.placements}; got {k.placements}")
-    table = inputs[2]
+    table = inputs.table
     if table.dim() == 4 and table.shape[0] < q.shape[0]:
         by_token = [Replicate() if placement.is_shard(0) else placement for placement in by_token]
 
     local = [q.to_local(), k.to_local(), _place(table, mesh, by_token).to_local()]
-    for x, weight in zip((q, k), inputs[3:], strict=False):
+    normed = [(q, inputs.q_weight), (k, inputs.k_weight)] if isinstance(inputs, NormRotate) else []
+    for x, weight in normed:
         # A rank that holds some of the heads or tokens finds its part of the weight's gradient.
         partial = [Partial() if placement.is_shard() else placement for placement in x.placements]
         local.append(_place(weight, mesh, [Replicate()] * mesh.ndim).to_local(grad_placements=partial))
-    q_out, k_out = rotate_local(tuple(local))
+    q_out, k_out = rotate_local(type(inputs)(*local))
     return _assemble(q_out, mesh, list(q.placements), q), _assemble(k_out, mesh, list(k.placements), k)
 
 
-def _token_placements(name: str, x: DTensor, how: Rotation) -> list[Placement]:
+def _token_placements(name: str, x: DTensor, options: Options) -> list[Placement]:
     """How the table must be spread for `x`."""
     if x.dim() == 2:
         table_dims: dict[int, int | None] = {0: 0, 1: None}
     else:
-        seq, heads = (x.dim() - 2, x.dim() - 3) if how.heads_first else (x.dim() - 3, x.dim() - 2)
+        seq, heads = (x.dim() - 2, x.dim() - 3) if options.heads_first else (x.dim() - 3, x.dim() - 2)
         table_dims = {0: 0, seq: x.dim() - 3, heads: None}
     placements: list[Placement] = []
     for placement in x.placements:
@@ -62,7 +64,7 @@ def _token_placements(name: str, x: DTensor, how: Rotation) -> list[Placement]:
                 f"{name} must be replicated, or sharded by batch, sequence or head; got {x.placements}"
             )
         dim = table_dims[placement.dim] if isinstance(placement, Shard) else None
-        if how.head_axes and placement.is_shard() and dim is None:
+        if options.head_axes and placement.is_shard() and dim is None:
             raise ValueError(f"{name} cannot be sharded by head when each head reads its own axis")
         placements.append(Replicate() if dim is None else Shard(dim))
     return placements

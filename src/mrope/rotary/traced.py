@@ -3,13 +3,14 @@
 Marking them imports the compiler, which takes a second. So this module is imported only under tracing.
 """
 
+import json
 from typing import Any
 
 import torch
 from torch.compiler import assume_constant_result
 
-from mrope.rotary import eager
-from mrope.rotary.kernels import contract
+from mrope.rotary import kernels
+from mrope.rotary.kernels import angles
 
 
 @assume_constant_result
@@ -19,11 +20,16 @@ def is_exporting() -> bool:
 
 
 @assume_constant_result
-def decode_angles(angles: str, id_rows: int) -> Any:
-    return contract.decode_angles(angles, id_rows)
+def read_json(text: str) -> Any:
+    return json.loads(text)
 
 
 @assume_constant_result
-def make_constants(angles: str, id_rows: int, device: torch.device) -> None:
+def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return kernels.select(device, dtype) is not None
+
+
+@assume_constant_result
+def keep_constants(encoded: str, id_rows: int, device: torch.device) -> None:
     """Under "reduce-overhead", a graph's first run fails if it allocates a tensor that is then kept."""
-    eager.constants(angles, id_rows, device)
+    angles.kept_constants(encoded, id_rows, device, False)

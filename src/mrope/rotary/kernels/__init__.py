@@ -1,4 +1,4 @@
-"""The reference, which defines the operation, and a kernel for each kind of device that has one."""
+"""The reference, which defines the operations, and a kernel for each kind of device that has one."""
 
 import warnings
 from functools import cache
@@ -8,25 +8,45 @@ import torch
 
 from mrope.rotary.kernels.contract import Backend
 
+_given_up: set[torch.device] = set()
 
-@cache
+
 def select(device: torch.device, dtype: torch.dtype) -> Backend | None:
     """The kernels for such tensors, imported on first use; None where only the reference serves."""
+    return None if has_given_up(device) else _load(device, dtype)
+
+
+def give_up(device: torch.device, reason: str) -> None:
+    """Leave `device` to the reference from now on, and say so once."""
+    if device not in _given_up:
+        _given_up.add(device)
+        warnings.warn(f"mrope uses its slower reference on {device}: {reason}", stacklevel=2)
+
+
+def has_given_up(device: torch.device) -> bool:
+    return device in _given_up
+
+
+@cache
+def _load(device: torch.device, dtype: torch.dtype) -> Backend | None:
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return None
-    if device.type == "cpu":
-        from mrope.rotary.kernels import cpu
+    try:
+        if device.type == "cpu":
+            from mrope.rotary.kernels import cpu
 
-        return cpu if cpu.supports(dtype) else None
-    if device.type == "cuda" and find_spec("triton") and torch.cuda.get_device_capability(device) >= (8, 0):
-        try:
+            return cpu if cpu.supports(dtype) else None
+        if (
+            device.type == "cuda"
+            and find_spec("triton")
+            and torch.cuda.get_device_capability(device) >= (8, 0)
+        ):
             from mrope.rotary.kernels import gpu
 
             gpu.start_driver()
-        # Triton builds its launcher with a C compiler, Python's headers and libcuda. Slim images lack some,
-        # and each fails with an error of another kind.
-        except Exception as error:
-            warnings.warn(f"mrope uses its slower reference: Triton could not start ({error})", stacklevel=2)
-            return None
-        return gpu
+            return gpu
+    # Numba refuses a NumPy that is newer than itself. Triton builds its launcher with a C compiler, Python's
+    # headers and libcuda; slim images lack some, and each fails with an error of another kind.
+    except Exception as error:
+        give_up(device, f"{'Numba' if device.type == 'cpu' else 'Triton'} could not start ({error})")
     return None

@@ -1,28 +1,56 @@
 """What every backend is given, and what it must offer."""
 
-import json
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from mrope.spec import AXIS_NAMES, UNROTATED, Spec
-
 Tensors = tuple[Tensor, ...]
 
-# launch(inputs, outputs) does one of three jobs:
-#   rotate          (q, k, table)                                     -> (q, k)
-#   norm + rotate   (q, k, table, q_weight, k_weight)                 -> (q, k)
-#   its backward    (q, k, table, q_weight, k_weight, q_grad, k_grad) -> gradients of q, k and the weights
-# The table is contiguous float32 [..., tokens, 2, runs * pairs]: a token's cosines, then its sines. There is
-# one run of heads, unless the spec gives whole heads to an axis.
-Launch = Callable[[Tensors, Tensors], object]
+
+class Rotate(NamedTuple):
+    """The inputs of a bare rotation, which gives q and k.
+
+    The table is float32 `[..., tokens, 2, runs * pairs]`: a token's cosines, then its sines. There is one run
+    of heads, unless the spec gives whole heads to an axis.
+    """
+
+    q: Tensor
+    k: Tensor
+    table: Tensor
 
 
-class Rotation(NamedTuple):
-    """A call's options. `inverse` negates the sine, which gives the backward pass of a bare rotation."""
+class NormRotate(NamedTuple):
+    """The inputs of an RMS norm and a rotation, which give q and k."""
+
+    q: Tensor
+    k: Tensor
+    table: Tensor
+    q_weight: Tensor
+    k_weight: Tensor
+
+
+class NormBackward(NamedTuple):
+    """The inputs of `NormRotate`'s backward pass, which gives the gradients of q, k and the two weights."""
+
+    q: Tensor
+    k: Tensor
+    table: Tensor
+    q_weight: Tensor
+    k_weight: Tensor
+    q_grad: Tensor
+    k_grad: Tensor
+
+
+Forward = Rotate | NormRotate
+Inputs = Rotate | NormRotate | NormBackward
+# launch(inputs, *outputs)
+Launch = Callable[..., object]
+
+
+class Options(NamedTuple):
+    """`inverse` negates the sine, which gives the backward pass of a bare rotation."""
 
     head_dim: int
     adjacent: bool
@@ -32,8 +60,8 @@ class Rotation(NamedTuple):
     eps: float = 0.0
     offset: float = 0.0
 
-    def inverted(self) -> "Rotation":
-        return Rotation(self.head_dim, self.adjacent, self.head_axes, self.heads_first, not self.inverse)
+    def inverted(self) -> "Options":
+        return Options(self.head_dim, self.adjacent, self.head_axes, self.heads_first, not self.inverse)
 
     def runs(self) -> tuple[int, ...]:
         """Where each run of KV heads starts, and where the last ends. (0, 1) takes all heads as one."""
@@ -53,25 +81,33 @@ class Strides(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A checked call with at least one element, less its addresses."""
+    """A checked call with at least one element and a contiguous table, less its addresses."""
 
-    how: Rotation
+    operation: type[Inputs]
+    options: Options
     device: torch.device
     dtype: torch.dtype
-    weight_dtype: torch.dtype | None  # None without a norm
-    backward: bool
+    weight_dtype: torch.dtype  # `dtype` without a norm
     inplace: bool
     batch: int
     seq: int
     heads: tuple[int, int]  # of q and k
     pairs: int
     table_rows: int  # from one batch row to the next: seq, or 0 when all share one
-    strides: tuple[Strides, ...]  # of q, k, their outputs and, going backward, their incoming gradients
+    strides: tuple[Strides, ...]  # of q, k, their outputs and their incoming gradients, or zeros for those
+
+    @property
+    def norm(self) -> bool:
+        return self.operation is not Rotate
+
+    @property
+    def backward(self) -> bool:
+        return self.operation is NormBackward
 
     @property
     def width(self) -> int:
         """How many leading channels of a head must be visited."""
-        return 2 * self.pairs if self.inplace and self.weight_dtype is None else self.how.head_dim
+        return 2 * self.pairs if self.inplace and not self.norm else self.options.head_dim
 
 
 class Backend(Protocol):
@@ -79,33 +115,5 @@ class Backend(Protocol):
 
     def prepare(self, job: Job) -> Launch: ...
 
-    def tabulate(self, ids: Tensor, rates: Tensor, amplitude: float, table: Tensor) -> None:
-        """Fill `table` from `[rows, batch, seq]` ids. `rates` has each pair's turns per step, then row."""
-
-
-def encode_angles(spec: Spec, amplitude: float) -> str:
-    """All that a table depends on but the ids. As a string it passes through compilers as one constant."""
-    axes, turns = list(spec.axes), [frequency / math.tau for frequency in spec.frequencies]
-    runs = list(dict.fromkeys(spec.head_axes))
-    if runs:
-        axes = [AXIS_NAMES.index(name.replace(UNROTATED, spec.axes_read[0])) for name in runs for _ in turns]
-        turns = [each * (name != UNROTATED) for name in runs for each in turns]
-    rule, copies = spec.stretch, len(runs) or 1
-    stretch = rule and [rule.original_length, rule.factor, rule.jumps * copies, rule.powers * copies]
-    return json.dumps([axes, turns, amplitude, stretch])
-
-
-def count_rows(ids: Tensor) -> int:
-    """Spelled as constants, because the size may be symbolic."""
-    return 3 if ids.shape[0] == 3 else 2 if ids.shape[0] == 2 else 1
-
-
-def decode_angles(angles: str, id_rows: int) -> tuple[list[int], list[float], float, list[Any] | None]:
-    """Each pair's row in ids of `id_rows` rows, its turns per step, the amplitude and the scaling."""
-    if torch.compiler.is_dynamo_compiling():
-        from mrope.rotary import traced
-
-        return traced.decode_angles(angles, id_rows)  # type: ignore[no-any-return]
-    axes, turns, amplitude, stretch = json.loads(angles)
-    present = [0, 1, 2] if id_rows == 3 else sorted(set(axes))
-    return [present.index(axis) for axis in axes], turns, amplitude, stretch
+    def tabulate(self, ids: Tensor, rows: Tensor, rates: Tensor, amplitude: float, table: Tensor) -> None:
+        """Fill `table` from `[rows, batch, seq]` ids, given each pair's row and its cycles per step."""

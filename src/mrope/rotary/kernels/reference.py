@@ -1,89 +1,108 @@
-"""The operation in plain PyTorch. Inputs and outputs are those of `Launch`."""
-
-import math
+"""The operations in plain PyTorch. They define what the kernels compute, and serve where there is none."""
 
 import torch
 from torch import Tensor
 
-from mrope.rotary.kernels.contract import Rotation, Tensors, count_rows, decode_angles
-from mrope.spec.stretch import stretched
+from mrope.rotary.kernels.contract import Inputs, NormBackward, NormRotate, Options, Tensors
 
 
-def tabulate(ids: Tensor, angles: str, dtype: torch.dtype = torch.float32) -> Tensor:
-    if ids.device.type == "mps":  # it has no float64
-        return tabulate(ids.cpu(), angles, dtype).to(ids.device)
-    rows, rates, amplitude, stretch = decode_angles(angles, count_rows(ids))
-    positions = ids.movedim(0, -1).double().index_select(-1, torch.tensor(rows, device=ids.device))
-    turns = positions * torch.tensor(rates, dtype=torch.float64, device=ids.device)
-    if stretch and ids.numel():
-        per_pair = torch.tensor(stretch[2:], dtype=torch.float64, device=ids.device)
-        turns = turns * stretch_for(ids, stretch[0], stretch[1], per_pair)
-    # Dropping whole turns in float64 leaves an angle small enough for float32.
-    angle = ((turns - turns.round()) * math.tau).to(dtype)
-    return torch.stack((angle.cos(), angle.sin()), dim=-2) * amplitude
+def run(inputs: Inputs, options: Options, *, direct: bool = False) -> Tensors:
+    """`direct` writes straight into the outputs, which saves memory but hides the work from autograd."""
+    table = inputs.table
+    if isinstance(inputs, NormBackward):
+        q_grad, q_weight_grad = _norm_backward(
+            inputs.q, table, inputs.q_weight, inputs.q_grad, options, direct
+        )
+        k_grad, k_weight_grad = _norm_backward(
+            inputs.k, table, inputs.k_weight, inputs.k_grad, options, direct
+        )
+        return q_grad, k_grad, q_weight_grad, k_weight_grad
+    q_weight, k_weight = (
+        (inputs.q_weight, inputs.k_weight) if isinstance(inputs, NormRotate) else (None, None)
+    )
+    return (
+        _forward(inputs.q, table, q_weight, options, direct),
+        _forward(inputs.k, table, k_weight, options, direct),
+    )
 
 
-def stretch_for(ids: Tensor, original_length: int, factor: float, per_pair: Tensor) -> Tensor:
-    """Each pair's multiplier, found without waiting for the device. `per_pair` has jumps, then powers."""
-    length = ids.amax(tuple(range(ids.dim()))).double() + 1
-    return stretched(length, original_length, factor, per_pair[0], per_pair[1])  # type: ignore[no-any-return]
+def _forward(x: Tensor, table: Tensor, weight: Tensor | None, options: Options, direct: bool) -> Tensor:
+    heads = _split_heads(x, options)
+    # Widened once, so that autograd rounds a gradient once too. Without it, each product widens its factors.
+    if weight is not None or not direct:
+        heads = _widen(heads)
+    if weight is not None:
+        unit, gain = heads * _inverse_rms(heads, options), weight.to(heads.dtype) + options.offset
+        heads = unit.mul_(gain) if direct else unit * gain
+    out = torch.empty_like(x) if direct else None
+    rotated = _rotate(heads, table, options, None if out is None else _split_heads(out, options))
+    return _narrow(rotated, x) if out is None else out
 
 
-def rotate(inputs: Tensors, how: Rotation) -> tuple[Tensor, Tensor]:
-    def rotate_one(side: int) -> Tensor:
-        x = _widen(inputs[side], how)
-        if len(inputs) > 3:
-            x = x * _inverse_rms(x, how) * (inputs[3 + side].to(x.dtype) + how.offset)
-        return _narrow(_turn(x, inputs[2], how), inputs[side])
-
-    return rotate_one(0), rotate_one(1)
-
-
-def norm_backward(inputs: Tensors, how: Rotation) -> Tensors:
-    def differentiate(side: int) -> tuple[Tensor, Tensor]:
-        x, weight = _widen(inputs[side], how), inputs[3 + side]
-        grad = _turn(_widen(inputs[5 + side], how), inputs[2], how.inverted())
-        scale = _inverse_rms(x, how)
-        unit = x * scale
-        gained = grad * (weight.to(x.dtype) + how.offset)
-        x_grad = scale * (gained - unit * (gained * unit).mean(-1, keepdim=True))
-        return _narrow(x_grad, inputs[side]), (grad * unit).flatten(0, -2).sum(0).to(weight.dtype)
-
-    (q_grad, q_weight_grad), (k_grad, k_weight_grad) = differentiate(0), differentiate(1)
-    return q_grad, k_grad, q_weight_grad, k_weight_grad
+def _norm_backward(
+    x: Tensor, table: Tensor, weight: Tensor, grad: Tensor, options: Options, direct: bool
+) -> tuple[Tensor, Tensor]:
+    heads, grad = _widen(_split_heads(x, options)), _widen(_split_heads(grad, options))
+    grad = _rotate(grad, table, options.inverted(), torch.empty_like(grad) if direct else None)
+    scale, gain = _inverse_rms(heads, options), weight.to(heads.dtype) + options.offset
+    unit = heads * scale
+    weight_grad = (grad * unit).reshape(-1, options.head_dim).sum(0)
+    gained = grad * gain
+    x_grad = scale * torch.addcmul(gained, unit, (gained * unit).mean(-1, keepdim=True), value=-1)
+    return _narrow(x_grad, x), weight_grad.to(weight.dtype)
 
 
-def _turn(x: Tensor, table: Tensor, how: Rotation) -> Tensor:
-    head_axis, runs = -3 if how.heads_first else -2, how.runs()
-    pairs = table.shape[-1] // (len(runs) - 1)
-    table = table.to(x.dtype).unflatten(-1, (len(runs) - 1, pairs)).movedim(-2, head_axis - 1)
-    if how.head_axes:
-        group = x.shape[head_axis] // runs[-1]
-        run_of_head = [run for run in range(len(runs) - 1) for _ in range(runs[run], runs[run + 1])]
-        table = table.index_select(head_axis - 1, torch.tensor(run_of_head, device=x.device))
-        table = table.repeat_interleave(group, head_axis - 1)
-    cos, sin = table.unbind(-2)
-    if how.inverse:
-        sin = -sin
-    if how.adjacent:
-        a, b = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
-        turned = torch.stack((a * cos - b * sin, b * cos + a * sin), dim=-1).flatten(-2)
+def _rotate(x: Tensor, table: Tensor, options: Options, out: Tensor | None) -> Tensor:
+    cos, sin = _by_head(table.to(torch.promote_types(x.dtype, torch.float32)), x, options).unbind(-2)
+    width, sign = 2 * cos.shape[-1], -1 if options.inverse else 1
+    a, b = _split_pairs(x, width, options)
+    a_out, b_out = (None, None) if out is None else _split_pairs(out, width, options)
+    new_a = torch.addcmul(a * cos, b, sin, value=-sign, out=a_out)
+    new_b = torch.addcmul(b * cos, a, sin, value=sign, out=b_out)
+    if out is not None:
+        if width < options.head_dim:
+            out[..., width:] = x[..., width:]
+        return out
+    if options.adjacent:
+        rotated = torch.stack((new_a, new_b), dim=-1).reshape(*x.shape[:-1], width)
     else:
-        a, b = x[..., :pairs], x[..., pairs : 2 * pairs]
-        turned = torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
-    return turned if 2 * pairs == how.head_dim else torch.cat((turned, x[..., 2 * pairs :]), dim=-1)
+        rotated = torch.cat((new_a, new_b), dim=-1)
+    return rotated if width == options.head_dim else torch.cat((rotated, x[..., width:]), dim=-1)
 
 
-def _inverse_rms(x: Tensor, how: Rotation) -> Tensor:
-    return (x.square().mean(-1, keepdim=True) + how.eps).rsqrt()
+def _by_head(table: Tensor, x: Tensor, options: Options) -> Tensor:
+    """The table with an axis for the heads, which is of size 1 if they all rotate alike."""
+    axis, runs = -4 if options.heads_first else -3, options.runs()
+    table = table.unsqueeze(axis)
+    if len(runs) == 2:
+        return table
+    group = x.shape[axis + 1] // runs[-1]
+    parts = []
+    for run, part in enumerate(table.chunk(len(runs) - 1, -1)):
+        shape = [-1] * part.dim()
+        shape[axis] = (runs[run + 1] - runs[run]) * group
+        parts.append(part.expand(shape))
+    return torch.cat(parts, axis)
 
 
-def _widen(x: Tensor, how: Rotation) -> Tensor:
-    """To at least float32, with one head along the last axis."""
-    if x.dim() == 2:
-        x = x.unflatten(1, (x.shape[1] // how.head_dim, how.head_dim))
+def _split_pairs(x: Tensor, width: int, options: Options) -> tuple[Tensor, Tensor]:
+    if options.adjacent:
+        return x[..., 0:width:2], x[..., 1:width:2]
+    return x[..., : width // 2], x[..., width // 2 : width]
+
+
+def _inverse_rms(x: Tensor, options: Options) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + options.eps).rsqrt()
+
+
+def _split_heads(x: Tensor, options: Options) -> Tensor:
+    """A view with one head along the last axis."""
+    return x.view(x.shape[0], x.shape[1] // options.head_dim, options.head_dim) if x.dim() == 2 else x
+
+
+def _widen(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
 def _narrow(x: Tensor, like: Tensor) -> Tensor:
-    return (x.flatten(1) if like.dim() == 2 else x).to(like.dtype)
+    return (x.reshape(like.shape) if like.dim() == 2 else x).to(like.dtype)

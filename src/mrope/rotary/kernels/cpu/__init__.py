@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mrope.rotary.internals import numba_target
-from mrope.rotary.kernels.contract import Job, Launch, Tensors
-from mrope.rotary.kernels.cpu import host, loops, simd
+from mrope.rotary.kernels.contract import Job, Launch, NormBackward, NormRotate, Rotate
+from mrope.rotary.kernels.cpu import loops, simd, threads
 from mrope.rotary.kernels.cpu.compiler import compile_variant
 
 NAME = "numba"
@@ -17,8 +17,12 @@ _KINDS = {torch.float32: simd.FLOAT32, torch.bfloat16: simd.BFLOAT16, torch.floa
 _ELEMENTS_PER_BLOCK = 2**15
 _PAIRS_PER_BLOCK = 2**12
 _MAX_BLOCKS = 240
-# The addresses in `loops.ROTATE`, by the number of inputs; x marks those that a job lacks.
-_ADDRESSES = {3: struct.Struct("3q 32x 2q 24x"), 5: struct.Struct("5q 16x 2q 24x"), 7: struct.Struct("12q")}
+# These pack `loops.ROTATE` and `loops.TABULATE`. x leaves a field at zero.
+_SIZES = struct.Struct("18q 6q 3d")
+_pack_rotate = struct.Struct(f"16x 5q 56x {_SIZES.size}s").pack
+_pack_norm_rotate = struct.Struct(f"16x 7q 40x {_SIZES.size}s").pack
+_pack_norm_backward = struct.Struct(f"16x 12q {_SIZES.size}s").pack
+_pack_tabulate = struct.Struct("16x 11q d").pack
 
 
 def supports(dtype: torch.dtype) -> bool:
@@ -28,45 +32,53 @@ def supports(dtype: torch.dtype) -> bool:
 
 
 def prepare(job: Job) -> Launch:
-    how, dim, norm = job.how, job.width, job.weight_dtype is not None
-    weight_kind = _KINDS[job.weight_dtype or job.dtype]
-    variant = _KINDS[job.dtype], weight_kind, dim, job.pairs, how.adjacent, norm, job.backward, *how.runs()
-    rotate = compile_variant(loops.rotate, *variant)
-
+    options, dim, weight_kind = job.options, job.width, _KINDS[job.weight_dtype]
     tokens = job.batch * job.seq
-    elements = tokens * sum(job.heads) * dim
-    blocks = max(1, min(elements // _ELEMENTS_PER_BLOCK, tokens, _MAX_BLOCKS))
-    strides = [stride * job.dtype.itemsize for strides in job.strides for stride in strides]
-    sizes = struct.pack(
-        "18q 6q 3d",
-        *strides, *[0] * (18 - len(strides)),
+    blocks = max(1, min(tokens * sum(job.heads) * dim // _ELEMENTS_PER_BLOCK, tokens, _MAX_BLOCKS))
+    variant = _KINDS[job.dtype], weight_kind, dim, job.pairs, options.adjacent, job.norm, job.backward
+    run = threads.spread(compile_variant(loops.rotate, *variant, *options.runs()), blocks)
+    sizes = _SIZES.pack(
+        *(stride * job.dtype.itemsize for strides in job.strides for stride in strides),
         *job.heads, tokens, job.seq, job.table_rows, blocks,
-        -1 if how.inverse else 1, how.eps, how.offset,
+        -1 if options.inverse else 1, options.eps, options.offset,
     )  # fmt: skip
-    pack = _ADDRESSES[7 if job.backward else 5 if norm else 3].pack
-    address = Tensor.data_ptr
 
-    def launch(inputs: Tensors, outputs: Tensors, *shares: int) -> bytes:
-        record = pack(*map(address, inputs + outputs), *shares) + sizes
-        host.run(rotate, record, blocks)
-        return record
+    # Each address is spelled out, because a loop over them would take a tenth of a one-token call.
+    def rotate(inputs: Rotate, q_out: Tensor, k_out: Tensor) -> None:
+        q, k, table = inputs
+        run(
+            _pack_rotate(
+                q_out.data_ptr(), k_out.data_ptr(), q.data_ptr(), k.data_ptr(), table.data_ptr(), sizes
+            )
+        )
+
+    def norm_rotate(inputs: NormRotate, q_out: Tensor, k_out: Tensor) -> None:
+        q, k, table, q_weight, k_weight = inputs
+        record = _pack_norm_rotate(
+            q_out.data_ptr(), k_out.data_ptr(), q.data_ptr(), k.data_ptr(), table.data_ptr(),
+            q_weight.data_ptr(), k_weight.data_ptr(), sizes,
+        )  # fmt: skip
+        run(record)
 
     if not job.backward:
-        return launch
-    add_shares = compile_variant(loops.add_shares, weight_kind, dim)
-    zeroed_shares = ctypes.c_float * (blocks * 2 * dim)
+        return norm_rotate if job.norm else rotate
+    reduce_weight_grad = compile_variant(loops.reduce_weight_grad, weight_kind, dim)
+    zeroed_partials = ctypes.c_float * (blocks * 2 * dim)
 
-    def launch_backward(inputs: Tensors, outputs: Tensors) -> None:
-        shares = zeroed_shares()
-        host.run(add_shares, launch(inputs, outputs, ctypes.addressof(shares)), 1)
+    def norm_backward(inputs: NormBackward, q_out: Tensor, k_out: Tensor, *weight_grads: Tensor) -> None:
+        partials = zeroed_partials()
+        addresses = map(Tensor.data_ptr, (q_out, k_out, *inputs, *weight_grads))
+        record = _pack_norm_backward(*addresses, ctypes.addressof(partials), sizes)
+        run(record)
+        reduce_weight_grad(record)
 
-    return launch_backward
+    return norm_backward
 
 
-def tabulate(ids: Tensor, rates: Tensor, amplitude: float, table: Tensor) -> None:
+def tabulate(ids: Tensor, rows: Tensor, rates: Tensor, amplitude: float, table: Tensor) -> None:
     floating = ids.dtype != torch.int64
     if floating:
         ids = ids.double()
-    addresses = ids.data_ptr(), rates.data_ptr(), table.data_ptr()
-    record = struct.pack("10q d", *addresses, *ids.stride(), *ids.shape, rates.shape[1], amplitude)
-    host.run(compile_variant(loops.tabulate, floating), record, table.numel() // (2 * _PAIRS_PER_BLOCK))
+    addresses = ids.data_ptr(), rows.data_ptr(), rates.data_ptr(), table.data_ptr()
+    run = threads.spread(compile_variant(loops.tabulate, floating), table.numel() // (2 * _PAIRS_PER_BLOCK))
+    run(_pack_tabulate(*addresses, *ids.stride(), *ids.shape, rates.shape[0], amplitude))

@@ -1,4 +1,4 @@
-"""The CPU kernels. Each takes the address of a record of arguments, and does its own thread's share.
+"""The CPU kernels. Each takes the address of a record of arguments, and does its own thread's part.
 
 Each outer function returns the source of one variant; what it closes over is constant there. Lengths and
 strides are not, so a new length compiles nothing.
@@ -31,8 +31,8 @@ _TEAM = [("thread_number", "i8"), ("thread_count", "i8")]
 ROTATE = np.dtype(
     [
         *_TEAM,
-        *[("x", "i8", 2), ("table", "i8"), ("weight", "i8", 2), ("grad", "i8", 2)],
-        *[("out", "i8", 2), ("weight_grad", "i8", 2), ("shares", "i8")],
+        *[("out", "i8", 2), ("x", "i8", 2), ("table", "i8"), ("weight", "i8", 2), ("grad", "i8", 2)],
+        *[("weight_grad", "i8", 2), ("partials", "i8")],
         *[("x_strides", "i8", (2, 3)), ("out_strides", "i8", (2, 3)), ("grad_strides", "i8", (2, 3))],
         *[("heads", "i8", 2), ("tokens", "i8"), ("seq", "i8"), ("table_rows", "i8"), ("blocks", "i8")],
         *[("sine_sign", "f8"), ("eps", "f8"), ("offset", "f8")],
@@ -42,7 +42,7 @@ ROTATE = np.dtype(
 TABULATE = np.dtype(
     [
         *_TEAM,
-        *[("ids", "i8"), ("rates", "i8"), ("table", "i8"), ("strides", "i8", 3)],
+        *[("ids", "i8"), ("pair_rows", "i8"), ("rates", "i8"), ("table", "i8"), ("strides", "i8", 3)],
         *[("rows", "i8"), ("batch", "i8"), ("seq", "i8"), ("pairs", "i8"), ("amplitude", "f8")],
     ]
 )
@@ -53,7 +53,7 @@ _BATCH, _SEQ, _HEAD = range(3)
 
 
 @register_jitable
-def _my_share(job: Any, count: int) -> range:
+def _my_range(job: Any, count: int) -> range:
     if job.thread_count == 0:
         return range(0, count)
     thread, threads = call(job.thread_number), call(job.thread_count)
@@ -79,7 +79,7 @@ def rotate(
             x = load(at, kind, dim, summed_pairs, summed_as_pairs)
             return float32(1) / np.sqrt(total(x * x) * float32(1 / dim) + eps)
 
-        def turn(x: Any, at: int) -> Any:
+        def rotate_head(x: Any, at: int) -> Any:
             cos, sin = load(at, FLOAT32, pairs, 0, False), load(at + row_bytes // 2, FLOAT32, pairs, 0, False)
             if not norm:
                 sin = sin * sine_sign
@@ -95,8 +95,8 @@ def rotate(
                 run += head >= runs[later] * group
             return run * 4 * pairs
 
-        def do_line(length: int, starts: Any, steps: Any, group: int, gain: Any, share: Any) -> Any:
-            """Do evenly spaced heads, and return `share` plus theirs of the weight's gradient."""
+        def do_line(length: int, starts: Any, steps: Any, group: int, gain: Any, partial: Any) -> Any:
+            """Do evenly spaced heads, and return `partial` plus theirs of the weight's gradient."""
             x_at, out_at, grad_at, table_at, head = starts
             next_scale = inverse_rms(x_at) if norm else float32(1)
             for index in range(length):
@@ -110,15 +110,15 @@ def rotate(
                     next_scale = inverse_rms(x_at)
                 angles_at = table_at + part_of_table(head + index * steps[4], group)
                 if backward:
-                    grad = turn(load_head(grad_at, kind), angles_at) * scale
-                    share = share + grad * x
+                    grad = rotate_head(load_head(grad_at, kind), angles_at) * scale
+                    partial = partial + grad * x
                     grad = grad * gain
                     x = grad - x * (total(grad * x) * scale * float32(1 / dim) * scale)
                 else:
-                    x = turn(x * scale * gain if norm else x, angles_at)
+                    x = rotate_head(x * scale * gain if norm else x, angles_at)
                 store(out_at, x, kind, dim, pairs, adjacent)
                 out_at, grad_at, table_at = out_at + steps[1], grad_at + steps[2], table_at + steps[3]
-            return share
+            return partial
 
         def do_tile(block: int, side: int, batch: int, step: int, tokens: int) -> None:
             heads = job.heads[side]
@@ -133,7 +133,7 @@ def rotate(
             )
             steps = x[inner], out[inner], grad[inner], table[inner], int(by_token)
             gain = load_head(job.weight[side], weight_kind) + offset if norm else zeros(dim, pairs)
-            share = zeros(dim, pairs)
+            partial = zeros(dim, pairs)
             for line in range(lines):
                 starts = (
                     x[0] + line * x[outer],
@@ -145,12 +145,12 @@ def rotate(
                 if by_token:  # The table is read in bursts, which the processor's own prefetcher misses.
                     for ahead in range(row_bytes, 2 * row_bytes, _CACHE_LINE):
                         prefetch(starts[3] + ahead)
-                share = do_line(length, starts, steps, heads // kv_heads, gain, share)
+                partial = do_line(length, starts, steps, heads // kv_heads, gain, partial)
             if backward:
-                share_at = job.shares + (2 * block + side) * 4 * dim
-                store(share_at, load_head(share_at, FLOAT32) + share, FLOAT32, dim, pairs, adjacent)
+                partial_at = job.partials + (2 * block + side) * 4 * dim
+                store(partial_at, load_head(partial_at, FLOAT32) + partial, FLOAT32, dim, pairs, adjacent)
 
-        for block in _my_share(job, job.blocks):
+        for block in _my_range(job, job.blocks):
             token, end = job.tokens * block // job.blocks, job.tokens * (block + 1) // job.blocks
             while token < end:
                 batch, step = divmod(token, job.seq)
@@ -168,15 +168,17 @@ def _walk(address: int, strides: Any, batch: int, step: int) -> tuple[int, int, 
     return address + batch * strides[_BATCH] + step * strides[_SEQ], strides[_SEQ], strides[_HEAD]
 
 
-def add_shares(weight_kind: int, dim: int) -> Source:
-    """Sum each block's share of the weights' gradients, in an order that no thread count changes."""
+def reduce_weight_grad(weight_kind: int, dim: int) -> Source:
+    """Sum the blocks' partial sums of the weights' gradients, in an order that no thread count changes."""
 
     def kernel(address: int) -> None:
         job = carray(pointer(address), 1, ROTATE)[0]
         for side in range(2):
             gradient = zeros(dim, 0)
             for block in range(job.blocks):
-                gradient = gradient + load(job.shares + (2 * block + side) * 4 * dim, FLOAT32, dim, 0, False)
+                gradient = gradient + load(
+                    job.partials + (2 * block + side) * 4 * dim, FLOAT32, dim, 0, False
+                )
             store(job.weight_grad[side], gradient, weight_kind, dim, 0, False)
 
     return kernel
@@ -189,18 +191,19 @@ def tabulate(floating: bool) -> Source:
         job = carray(pointer(address), 1, TABULATE)[0]
         pairs, amplitude = job.pairs, float32(job.amplitude)
         ids = carray(pointer(job.ids), 1 << 59, id_type)
-        rates = carray(pointer(job.rates), (2, pairs), np.float64)
+        rows = carray(pointer(job.pair_rows), pairs, np.int64)
+        rates = carray(pointer(job.rates), pairs, np.float64)
         table = carray(pointer(job.table), (job.batch * job.seq, 2, pairs), np.float32)
         second_row, third_row = min(1, job.rows - 1) * job.strides[0], (job.rows - 1) * job.strides[0]
-        for token in _my_share(job, len(table)):
+        for token in _my_range(job, len(table)):
             batch, step = divmod(token, job.seq)
             at = batch * job.strides[1] + step * job.strides[2]
             first, second, third = float(ids[at]), float(ids[at + second_row]), float(ids[at + third_row])
             for pair in range(pairs):
-                row = rates[1, pair]
-                turns = (first if row == 0 else second if row == 1 else third) * rates[0, pair]
-                # Dropping whole turns in float64 leaves an angle small enough for float32.
-                cos, sin = _cos_sin(float32(4 * (turns - np.rint(turns))))
+                row = rows[pair]
+                cycles = (first if row == 0 else second if row == 1 else third) * rates[pair]
+                # Dropping whole cycles in float64 leaves an angle small enough for float32.
+                cos, sin = _cos_sin(float32(4 * (cycles - np.rint(cycles))))
                 table[token, 0, pair], table[token, 1, pair] = cos * amplitude, sin * amplitude
 
     return kernel
@@ -208,7 +211,7 @@ def tabulate(floating: bool) -> Source:
 
 @register_jitable(fastmath={"contract"}, forceinline=True)
 def _cos_sin(quarters: Any) -> tuple[Any, Any]:
-    """Of -2 to 2 quarter turns. Taylor's series vectorises, where the C library's functions do not."""
+    """Of -2 to 2 quarter cycles. Taylor's series vectorises, where the C library's functions do not."""
     whole = np.rint(quarters)
     angle = (quarters - whole) * float32(np.pi / 2)
     square = angle * angle

@@ -14,12 +14,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _STORED_AS = {FLOAT32: _F32, BFLOAT16: _I16, FLOAT16: ir.HalfType()}
+_POINTER = ir.IntType(8).as_pointer()
 _LANES = 16
 _CHUNK, _WORDS = ir.VectorType(_F32, _LANES), ir.VectorType(_I32, _LANES)
 _TOP_HALF = _WORDS(-(1 << 16))
@@ -49,7 +49,7 @@ def _instruction(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], A
 
         def typer(context: Any, *kinds: Any) -> Any:
             def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-                return emit(builder, *resolve(kinds, cgutils.unpack_tuple(builder, values[0])))
+                return emit(builder, *resolve(kinds, _unpack(builder, values[0])))
 
             return result(*resolve(kinds, kinds))(types.StarArgTuple.from_types(kinds)), lower
 
@@ -57,6 +57,21 @@ def _instruction(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], A
         return intrinsic(prefer_literal=True)(typer)
 
     return register
+
+
+def _unpack(builder: Any, aggregate: Any) -> list[Any]:
+    return [builder.extract_value(aggregate, index) for index in range(len(aggregate.type.elements))]
+
+
+def _pack(builder: Any, values: list[Any]) -> Any:
+    array = ir.ArrayType(values[0].type, len(values))(ir.Undefined)
+    for index, value in enumerate(values):
+        array = builder.insert_value(array, value, index)
+    return array
+
+
+def _declare(module: Any, signature: Any, name: str) -> Any:
+    return module.globals.get(name) or ir.Function(module, signature, name)
 
 
 def _pick(builder: Any, indices: Iterable[int], first: Any, second: Any = None) -> Any:
@@ -139,7 +154,7 @@ def load(builder: Any, address: Any, kind: int, dim: int, pairs: int, adjacent: 
         paired = _load_range(builder, address, kind, 0, pairs) + _load_range(
             builder, address, kind, pairs, 2 * pairs
         )
-    return cgutils.pack_array(builder, paired + _load_range(builder, address, kind, 2 * pairs, dim))
+    return _pack(builder, paired + _load_range(builder, address, kind, 2 * pairs, dim))
 
 
 @_instruction(lambda *arguments: types.void)
@@ -162,7 +177,7 @@ def store(builder: Any, address: Any, head: Any, kind: int, dim: int, pairs: int
 
 
 def _parts(builder: Any, head: Any, size: int) -> tuple[list[Any], list[Any], list[Any]]:
-    chunks = list(cgutils.unpack_tuple(builder, head))
+    chunks = _unpack(builder, head)
     return chunks[:size], chunks[size : 2 * size], chunks[2 * size :]
 
 
@@ -173,13 +188,11 @@ def zeros(builder: Any, dim: int, pairs: int) -> Any:
 
 @_instruction(lambda vector: types.float32)
 def total(builder: Any, vector: Any) -> Any:
-    sums = list(cgutils.unpack_tuple(builder, vector))
+    sums = _unpack(builder, vector)
     while len(sums) > 1:
         sums = [*sums[2:], builder.fadd(*sums[:2], flags=("contract",))]
     signature = ir.FunctionType(_F32, [_F32, _CHUNK])
-    reduce = cgutils.get_or_insert_function(
-        builder.module, signature, f"llvm.vector.reduce.fadd.v{_LANES}f32"
-    )
+    reduce = _declare(builder.module, signature, f"llvm.vector.reduce.fadd.v{_LANES}f32")
     return builder.call(reduce, [_F32(-0.0), sums[0]], fastmath=("reassoc",))
 
 
@@ -187,22 +200,22 @@ def total(builder: Any, vector: Any) -> Any:
 def split_pairs(builder: Any, head: Any, pairs: int) -> Any:
     """The first and the second channel of each pair."""
     parts = _parts(builder, head, _chunks(pairs))[:2]
-    return cgutils.pack_array(builder, [cgutils.pack_array(builder, part) for part in parts])
+    return _pack(builder, [_pack(builder, part) for part in parts])
 
 
 @_instruction(lambda head, first, second: head)
 def join_pairs(builder: Any, head: Any, first: Any, second: Any) -> Any:
     """`head` with its pairs replaced."""
-    paired = [chunk for part in (first, second) for chunk in cgutils.unpack_tuple(builder, part)]
-    return cgutils.pack_array(builder, paired + _parts(builder, head, first.type.count)[2])
+    paired = [chunk for part in (first, second) for chunk in _unpack(builder, part)]
+    return _pack(builder, paired + _parts(builder, head, first.type.count)[2])
 
 
 @_instruction(lambda address: types.void)
 def prefetch(builder: Any, address: Any) -> None:
     """Start reading a cache line. No address makes this fault."""
-    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-    hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(hint, [builder.inttoptr(address, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)])
+    signature = ir.FunctionType(ir.VoidType(), [_POINTER, _I32, _I32, _I32])
+    hint = _declare(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(hint, [builder.inttoptr(address, _POINTER), _I32(0), _I32(3), _I32(1)])
 
 
 @_instruction(lambda address: types.int32)
@@ -213,7 +226,7 @@ def call(builder: Any, address: Any) -> Any:
 
 @_instruction(lambda address: types.voidptr)
 def pointer(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, cgutils.voidptr_t)
+    return builder.inttoptr(address, _POINTER)
 
 
 def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
@@ -228,16 +241,14 @@ def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
     @lower_builtin(symbol, Vector, Vector)
     @lower_builtin(symbol, Vector, types.float32)
     def lower_it(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        left, right = list(cgutils.unpack_tuple(builder, values[0])), values[1]
+        left, right = _unpack(builder, values[0]), values[1]
         if right.type == _F32:
             single = builder.insert_element(_CHUNK(ir.Undefined), right, _I32(0))
             rights = [_pick(builder, [0] * _LANES, single)] * len(left)
         else:
-            rights = cgutils.unpack_tuple(builder, right)
+            rights = _unpack(builder, right)
         apply = getattr(builder, instruction)
-        return cgutils.pack_array(
-            builder, [apply(a, b, flags=("contract",)) for a, b in zip(left, rights, strict=True)]
-        )
+        return _pack(builder, [apply(a, b, flags=("contract",)) for a, b in zip(left, rights, strict=True)])
 
 
 _define_operator(operator.add, "fadd")

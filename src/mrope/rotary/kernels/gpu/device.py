@@ -25,7 +25,7 @@ def _locate(
 
 @triton.jit
 def _halves(DIM: tl.constexpr, PAIRS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
-    """Each lane's two channels. Those that do not turn are paired up too, so that all share one layout."""
+    """Each lane's two channels. Those that do not rotate are paired up too, so that all share one layout."""
     lane = tl.arange(0, LANES)
     if 2 * PAIRS == DIM:
         first, second = lane, lane + PAIRS
@@ -70,20 +70,20 @@ def _store_heads(
 
 
 @triton.jit
-def _turn(
+def _rotate_pairs(
     a: tl.tensor, b: tl.tensor, cos: tl.tensor, sin: tl.tensor, DIM: tl.constexpr, PAIRS: tl.constexpr
 ) -> tl.tuple:
     new_a, new_b = a * cos - b * sin, b * cos + a * sin
     if 2 * PAIRS < DIM:
-        turns = tl.arange(0, a.shape[1])[None, :] < PAIRS
-        new_a, new_b = tl.where(turns, new_a, a), tl.where(turns, new_b, b)
+        rotates = tl.arange(0, a.shape[1])[None, :] < PAIRS
+        new_a, new_b = tl.where(rotates, new_a, a), tl.where(rotates, new_b, b)
     return new_a, new_b
 
 
 @triton.jit(do_not_specialize=["tokens", "seq", "table_rows", *_STRIDES])
 def rotate(
     q: tl.tensor, k: tl.tensor, table: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor,
-    q_grad: tl.tensor, k_grad: tl.tensor, q_out: tl.tensor, k_out: tl.tensor, shares: tl.tensor,
+    q_grad: tl.tensor, k_grad: tl.tensor, q_out: tl.tensor, k_out: tl.tensor, partials: tl.tensor,
     tokens: tl.int32, seq: tl.int32, table_rows: tl.int32,
     sine_sign: tl.float32, eps: tl.float32, offset: tl.float32,
     q_batch: tl.int64, q_seq: tl.int64, q_head: tl.int64,
@@ -93,21 +93,31 @@ def rotate(
     q_grad_batch: tl.int64, q_grad_seq: tl.int64, q_grad_head: tl.int64,
     k_grad_batch: tl.int64, k_grad_seq: tl.int64, k_grad_head: tl.int64,
     STRIDE_UNIT: tl.constexpr, Q_GROUPS: tl.constexpr, K_GROUPS: tl.constexpr,
-    GROUP: tl.constexpr, ROWS: tl.constexpr,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr,
     DIM: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, LANES: tl.constexpr,
     NORM: tl.constexpr, BACKWARD: tl.constexpr,
     RUNS: tl.constexpr, SECOND_RUN: tl.constexpr, THIRD_RUN: tl.constexpr, FOURTH_RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one group of heads, all in q or all in k, through tiles of ROWS // GROUP tokens.
 
+    Where a head is cut into PARTS of LANES pairs, that many programs share a tile, each taking ROWS pieces
+    that follow one another in memory.
+
     Strides count in STRIDE_UNIT elements, which tells the compiler how wide an access may be. Going backward,
-    each program leaves its share of the weight's gradient in its own row of `shares`.
+    each program leaves its partial sum of the weight's gradient in its own row of `partials`.
     """
     # Neighbouring programs take the same tokens, so the table comes from memory once.
-    group = tl.program_id(0) % (Q_GROUPS + K_GROUPS)
-    tile = tl.program_id(0) // (Q_GROUPS + K_GROUPS)
+    group = tl.program_id(0) // PARTS % (Q_GROUPS + K_GROUPS)
+    tile = tl.program_id(0) // (PARTS * (Q_GROUPS + K_GROUPS))
     in_q = group < Q_GROUPS
     row = tl.arange(0, ROWS)[:, None]
+    if PARTS > 1:
+        piece = tl.program_id(0) % PARTS * ROWS + row
+        row, first_pair = piece // PARTS, piece % PARTS * LANES
+        first_channel = first_pair * (2 if ADJACENT else 1)
+        table += first_pair
+    else:
+        first_channel = 0
     head = tl.where(in_q, group, group - Q_GROUPS) * GROUP + row % GROUP
     pair = tl.arange(0, LANES)[None, :]
     if RUNS > 1:
@@ -120,7 +130,7 @@ def rotate(
         gain_a, gain_b = _load_heads(weight, row >= 0, DIM, PAIRS, ADJACENT, LANES)
         gain_a, gain_b = gain_a + offset, gain_b + offset
     if BACKWARD:
-        share_a, share_b = tl.zeros_like(gain_a), tl.zeros_like(gain_b)
+        partial_a, partial_b = tl.zeros_like(gain_a), tl.zeros_like(gain_b)
 
     TOKENS: tl.constexpr = ROWS // GROUP
     first = tile * TOKENS
@@ -131,7 +141,7 @@ def rotate(
         step = token - batch * seq
         place = (in_q, batch.to(tl.int64), step.to(tl.int64), head.to(tl.int64))
         start = _locate(place, q, q_batch, q_seq, q_head, k, k_batch, k_seq, k_head, STRIDE_UNIT)
-        a, b = _load_heads(start, live, DIM, PAIRS, ADJACENT, LANES)
+        a, b = _load_heads(start + first_channel, live, DIM, PAIRS, ADJACENT, LANES)
         if BACKWARD:
             start = _locate(
                 place, q_grad, q_grad_batch, q_grad_seq, q_grad_head,
@@ -147,37 +157,37 @@ def rotate(
             scale = tl.where(live, tl.rsqrt(mean_square + eps), 0.0)
             a, b = a * scale, b * scale
         if BACKWARD:
-            grad_a, grad_b = _turn(grad_a, grad_b, cos, -sin, DIM, PAIRS)
-            share_a, share_b = share_a + grad_a * a, share_b + grad_b * b
+            grad_a, grad_b = _rotate_pairs(grad_a, grad_b, cos, -sin, DIM, PAIRS)
+            partial_a, partial_b = partial_a + grad_a * a, partial_b + grad_b * b
             grad_a, grad_b = grad_a * gain_a, grad_b * gain_b
             along = tl.sum(grad_a * a + grad_b * b, axis=1, keep_dims=True) * (1.0 / DIM)
             a, b = (grad_a - a * along) * scale, (grad_b - b * along) * scale
         else:
             if NORM:
                 a, b = a * gain_a, b * gain_b
-            a, b = _turn(a, b, cos, sin, DIM, PAIRS)
+            a, b = _rotate_pairs(a, b, cos, sin, DIM, PAIRS)
 
         start = _locate(
             place, q_out, q_out_batch, q_out_seq, q_out_head,
             k_out, k_out_batch, k_out_seq, k_out_head, STRIDE_UNIT,
         )  # fmt: skip
-        _store_heads(start, live, a, b, DIM, PAIRS, ADJACENT, LANES)
-        first += tl.num_programs(0) // (Q_GROUPS + K_GROUPS) * TOKENS
+        _store_heads(start + first_channel, live, a, b, DIM, PAIRS, ADJACENT, LANES)
+        first += tl.num_programs(0) // (PARTS * (Q_GROUPS + K_GROUPS)) * TOKENS
 
     if BACKWARD:
         only = tl.zeros((1, 1), tl.int64)
-        share_a, share_b = tl.sum(share_a, 0, keep_dims=True), tl.sum(share_b, 0, keep_dims=True)
-        start = shares + (only + tl.program_id(0)) * DIM
-        _store_heads(start, only == 0, share_a, share_b, DIM, PAIRS, ADJACENT, LANES)
+        partial_a, partial_b = tl.sum(partial_a, 0, keep_dims=True), tl.sum(partial_b, 0, keep_dims=True)
+        start = partials + (only + tl.program_id(0)) * DIM
+        _store_heads(start, only == 0, partial_a, partial_b, DIM, PAIRS, ADJACENT, LANES)
 
 
 @triton.jit(do_not_specialize=["programs"])
-def add_shares(
-    shares: tl.tensor, q_weight_grad: tl.tensor, k_weight_grad: tl.tensor, programs: tl.int32,
+def reduce_weight_grad(
+    partials: tl.tensor, q_weight_grad: tl.tensor, k_weight_grad: tl.tensor, programs: tl.int32,
     Q_GROUPS: tl.constexpr, K_GROUPS: tl.constexpr,
     DIM: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sum the programs' shares in a fixed order; atomics would give other digits on each run."""
+    """Sum the programs' partial sums in a fixed order; atomics would give other digits on each run."""
     channel = tl.program_id(0) // 2 * LANES + tl.arange(0, LANES)
     in_q = tl.program_id(0) % 2 == 0
     total = tl.zeros((ROWS, LANES), tl.float32)
@@ -185,7 +195,7 @@ def add_shares(
     while first < programs:
         row = first + tl.arange(0, ROWS)[:, None]
         mine = (row < programs) & ((row % (Q_GROUPS + K_GROUPS) < Q_GROUPS) == in_q)
-        total += tl.load(shares + row * DIM + channel[None, :], mine & (channel < DIM)[None, :], other=0.0)
+        total += tl.load(partials + row * DIM + channel[None, :], mine & (channel < DIM)[None, :], other=0.0)
         first += ROWS
     tl.store(tl.where(in_q, q_weight_grad, k_weight_grad) + channel, tl.sum(total, 0), channel < DIM)
 
@@ -195,7 +205,8 @@ def add_shares(
     do_not_specialize_on_alignment=["ids"],
 )
 def tabulate(
-    ids: tl.tensor, rates: tl.tensor, table: tl.tensor, tokens: tl.int32, seq: tl.int32,
+    ids: tl.tensor, pair_rows: tl.tensor, rates: tl.tensor, table: tl.tensor,
+    tokens: tl.int32, seq: tl.int32,
     ids_row: tl.int64, ids_batch: tl.int64, ids_seq: tl.int64, amplitude: tl.float32,
     PAIRS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -203,11 +214,11 @@ def tabulate(
     pair = tl.arange(0, LANES)[None, :]
     live = (token < tokens) & (pair < PAIRS)
     rate = tl.load(rates + pair, pair < PAIRS, other=0.0)
-    row = tl.load(rates + PAIRS + pair, pair < PAIRS, other=0.0).to(tl.int32)
+    row = tl.load(pair_rows + pair, pair < PAIRS, other=0)
     position = tl.load(ids + row * ids_row + token // seq * ids_batch + token % seq * ids_seq, live, other=0)
-    turns = position.to(tl.float64) * rate
-    # Dropping whole turns in float64 leaves an angle small enough for float32.
-    angle = (turns - tl.floor(turns + 0.5)).to(tl.float32) * 6.283185307179586
+    cycles = position.to(tl.float64) * rate
+    # Dropping whole cycles in float64 leaves an angle small enough for float32.
+    angle = (cycles - tl.floor(cycles + 0.5)).to(tl.float32) * 6.283185307179586
     out = table + token.to(tl.int64) * (2 * PAIRS) + pair
     tl.store(out, tl.cos(angle) * amplitude, live)
     tl.store(out + PAIRS, tl.sin(angle) * amplitude, live)

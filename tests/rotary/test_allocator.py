@@ -2,17 +2,27 @@
 
 import io
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from mrope import Rope
-from mrope.rotary import pages
+from mrope.rotary import allocator
 from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, check_both_passes, exact_pair, make, make_norm
 
-pytestmark = pytest.mark.skipif(not pages.serves(torch.device("cpu"), 2**30), reason="needs Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 rope = Rope(QWEN3_VL)
+
+
+def empty(count):
+    return allocator.prepare((count,), (1,), torch.int32, torch.device("cpu"), 4 * count)()
+
+
+@pytest.fixture(autouse=True)
+def empty_pool():
+    allocator._pool.clear()
 
 
 def large():
@@ -40,7 +50,7 @@ def test_an_output_is_an_ordinary_tensor():
 
 
 @pytest.mark.parametrize(
-    "hold", [lambda x: x[0, -1], torch.Tensor.numpy, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__]
+    "hold", [lambda x: x[0, -1], torch.Tensor.detach, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__]
 )
 def test_a_block_is_reused_only_after_its_last_holder(hold):
     inputs = large()
@@ -51,19 +61,39 @@ def test_a_block_is_reused_only_after_its_last_holder(hold):
     assert other.data_ptr() != address
     del holder
     assert rope(*inputs)[0].data_ptr() == address
+    assert len(allocator._pool) == 2
 
 
-def test_a_block_that_was_marked_as_free_and_the_few_that_are_kept():
-    blocks = [pages.empty((2**23,), torch.float32) for _ in range(6)]
-    del blocks
-    assert len(pages._idle) == 4
-    assert pages.empty((2**23,), torch.float32).fill_(3).min() == 3
+def test_an_output_can_be_resized():
+    inputs = large()
+    out, _ = rope(*inputs)
+    before = out.flatten().clone()
+    assert torch.equal(out.resize_(3 * len(before))[: len(before)], before)
+    assert out.fill_(2).min() == 2
+    out.untyped_storage().resize_(0)
+    del out
+    assert torch.equal(rope(*inputs)[0].flatten(), before)
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.share_memory_, torch.Tensor.numpy])
+def test_a_storage_that_its_holder_changed_is_not_reused(change):
+    change(empty(2**21))
+    storage = empty(2**21).untyped_storage()
+    assert storage.resizable()
+    assert not storage.is_shared()
+
+
+def test_little_is_kept():
+    held = [empty(2**21) for _ in range(6)]
+    assert len(allocator._pool) == 4
+    held += [empty(count) for count in (100 << 20, 40 << 20, 200 << 20)]
+    assert [block.nbytes for block in allocator._pool] == [160 << 20]
 
 
 def test_no_two_threads_get_one_block():
     def hold(mark):
         for _ in range(300):
-            block = pages.empty((2**21,), torch.int32)
+            block = empty(2**21)
             block[0] = mark
             os.sched_yield()
             assert block[0] == mark
@@ -73,7 +103,7 @@ def test_no_two_threads_get_one_block():
 
 
 def test_a_forked_child_writes_its_own_copy():
-    block = pages.empty((2**21,), torch.int32).numpy()
+    block = empty(2**21).numpy()
     block[0] = 1
     if (child := os.fork()) == 0:
         block[0] = 2
@@ -83,5 +113,5 @@ def test_a_forked_child_writes_its_own_copy():
 
 
 def test_an_impossible_size_is_an_error():
-    with pytest.raises(torch.OutOfMemoryError):
-        pages.empty((2**60,), torch.float32)
+    with pytest.raises(RuntimeError, match="allocate"):
+        empty(2**58)
