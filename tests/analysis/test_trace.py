@@ -208,3 +208,14 @@ def test_a_processor_that_is_code_is_not_run(tmp_path):
     with pytest.raises(ValueError, match="no image processor could be loaded"):
         mrope.trace(tmp_path, ["image:64x64"])
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_processor_comes_from_the_configs_revision(tmp_path, monkeypatch):
+    def processor(name, revision, **options):
+        return transformers.Qwen2VLImageProcessor(patch_size={("owner/model", "v2"): 8}[name, revision])
+
+    (tmp_path / "fetched").write_text('{"model_type": "qwen2_vl"}')
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda url: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name, revision: str(tmp_path / "fetched"))
+    monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", processor)
+    assert mrope.trace("owner/model@v2", ["image:160x96"]).segments[0].grid == (1, 6, 10)

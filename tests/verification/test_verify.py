@@ -6,7 +6,6 @@ import re
 import sys
 from functools import partial
 
-import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
@@ -176,6 +175,7 @@ def test_heads_given_to_the_wrong_axes():
 
 
 def onnx_rotation(sections, base, interleaved):
+    onnxruntime = pytest.importorskip("onnxruntime", reason="it has no wheels for the newest Python")
     angles = torch.arange(32_768)[:, None] * table(base)
     caches = [numpy_helper.from_array(getattr(angles, name)().numpy(), name) for name in ("cos", "sin")]
     settings = {"num_heads": 2, "mrope_section": sections, "mrope_layout": int(interleaved)}

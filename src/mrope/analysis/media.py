@@ -40,7 +40,7 @@ def read_footage(path: Path) -> Footage:
     require_transformers()
     try:
         import av
-        from PIL import ExifTags, Image
+        from PIL import ExifTags, Image  # type: ignore[import-untyped, unused-ignore]  # Typed from 10.3.
     except ImportError as error:
         raise ImportError("image and video files need: pip install 'mrope[hf]'") from error
     try:

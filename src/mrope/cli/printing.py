@@ -28,13 +28,12 @@ def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
     """A bar on stderr, if that is a terminal. It has no thread of its own, which would disturb a timing."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-    screen, columns = (
-        console(stderr=True),
-        (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)),
-    )
-    with Progress(
-        *columns, console=screen, auto_refresh=False, transient=True, disable=not screen.is_terminal
-    ) as bar:
+    screen = console(stderr=True)
+    if not screen.is_terminal:  # Older releases of Rich end even a disabled bar with a blank line.
+        yield lambda done, total, doing: None
+        return
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=screen, auto_refresh=False, transient=True) as bar:
         task = bar.add_task("")
         yield lambda done, total, doing: bar.update(
             task, completed=done, total=total, description=doing, refresh=True

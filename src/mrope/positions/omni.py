@@ -83,12 +83,12 @@ class _SampleCursor:
     def _merge(self, video: Block, soundtrack: Block) -> Array:
         """Both streams in the order of time, or of chunks of time. The video wins ties."""
         streams = [self._at_cursor(video), self._at_cursor(soundtrack)]
-        order_keys = [stream[0] for stream in streams]
+        times = [stream[0] for stream in streams]
         if self.steps_per_chunk:
-            order_keys = [
-                _chunks(block.coordinates[0], self.steps_per_chunk) for block in (video, soundtrack)
-            ]
-        return np.concatenate(streams, axis=1).take(np.concatenate(order_keys).argsort(kind="stable"), axis=1)
+            times = [_chunks(block.coordinates[0], self.steps_per_chunk) for block in (video, soundtrack)]
+        order = np.concatenate(times).argsort(kind="stable")
+        merged: Array = np.concatenate(streams, axis=1).take(order, axis=1)
+        return merged
 
     def _at_cursor(self, block: Block) -> Array:
         ids: Array = np.add(block.coordinates, self.cursor, dtype=self.cursor.dtype, casting="unsafe")
