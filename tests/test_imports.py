@@ -1,7 +1,8 @@
-"""Imports run one way, from `cli` down to `spec`, and the public names are the documented ones."""
+"""Imports run one way and form no cycle, and the public names are the documented ones."""
 
 import ast
 import re
+from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -72,6 +73,52 @@ def test_a_package_imports_only_from_below(top):
 def test_each_way_to_import_upward_is_seen(source):
     assert len(strays(source, "mrope.rotary")) == 1
     assert strays(source, "mrope.analysis") == []
+
+
+def files_imported(source, package):
+    """The files of ours that `source` imports, also inside functions and for type checking."""
+    for name in names_used(source, package):
+        if name.startswith("mrope."):
+            name = name.removeprefix("mrope.")
+            parts = mrope._MODULE_OF.get(name, name).split(".")
+            stems = (Path(*parts[:end]) for end in range(len(parts), 0, -1))
+            files = (file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py"))
+            yield from [file for file in files if file in MODULES][:1]
+
+
+def import_cycle(sources):
+    graph = {
+        file: set(files_imported(text, ".".join(["mrope", *file.parts[:-1]])))
+        for file, text in sources.items()
+    }
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return [file.as_posix() for file in error.args[1]]
+    return []
+
+
+def sources_in(top):
+    return {file: (ROOT / file).read_text("utf-8") for file in MODULES if file.parts[0] == top}
+
+
+@pytest.mark.parametrize("top", ALLOWED)
+def test_no_files_import_each_other(top):
+    # Imports between packages run one way, so a cycle could only lie within one.
+    assert import_cycle(sources_in(top)) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from mrope.spec.scaling import YaRN",
+        "def late():\n    from . import scaling",
+        "if TYPE_CHECKING:\n    import mrope.spec.scaling",
+        "import mrope; mrope.YaRN",
+    ],
+)
+def test_each_way_to_close_a_cycle_is_seen(source):
+    assert "spec/numbers.py" in import_cycle(sources_in("spec") | {Path("spec/numbers.py"): source})
 
 
 def test_every_public_name_is_in_the_reference():
