@@ -1,7 +1,6 @@
 """The real architectures with small random weights, and inputs for them. Only `processor` downloads."""
 
 import copy
-import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from examples.tiny_configs import MARKERS, config, family_of, marker_keys
+from examples.tiny_configs import MARKERS, config, family_of, has_vision_experts, marker_keys
 from mrope.schemes import families
 
 VISION_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")  # Those that `processor` suits.
@@ -52,9 +51,8 @@ def model(family: str = "qwen3_vl", *, attention: str = "sdpa", seed: int = 0, *
                 weight.normal_(1 if weight.any() else 0, 0.2)  # Some norms add the 1 themselves.
             else:
                 weight.normal_(0, 1 if "embed_tokens" in name else weight[0].numel() ** -0.5)
-        built.lm_head.weight[_count_text_tokens(built.config) :] = (
-            0  # Greedy decoding must never pick a marker.
-        )
+        # Greedy decoding must never pick a marker.
+        built.lm_head.weight[_count_text_tokens(built.config) :] = 0
     return built.eval()
 
 
@@ -73,10 +71,10 @@ def sample(model: Any, *parts: int | tuple[int, int, int] | Audio, seed: int = 0
     items: dict[str, list[Tensor]] = defaultdict(list)
     for part in parts:
         if isinstance(part, int):
-            words = torch.randint(1, _count_text_tokens(settings), (part,), generator=random)
-            tokens += [(word, 0) for word in words.tolist()]
+            text = torch.randint(1, _count_text_tokens(settings), (part,), generator=random)
+            tokens += [(token, 0) for token in text.tolist()]
             continue
-        more_tokens, values = (_sound if isinstance(part, Audio) else _picture)(settings, part, random)
+        more_tokens, values = (_audio if isinstance(part, Audio) else _image_or_video)(settings, part, random)
         tokens += more_tokens
         for key, value in values.items():
             items[key].append(value)
@@ -85,7 +83,7 @@ def sample(model: Any, *parts: int | tuple[int, int, int] | Audio, seed: int = 0
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if family_of(settings) and not hasattr(settings, "audio_config"):
         inputs["mm_token_type_ids"] = types
-    if "moe_mm_token_type_ids" in inspect.signature(model.base_model.forward).parameters:
+    if has_vision_experts(settings.get_text_config()):
         # Markers too go to the experts for vision.
         inputs["moe_mm_token_type_ids"] = (ids >= _count_text_tokens(settings)).long()
     inputs |= {key: torch.cat(values) for key, values in items.items()}
@@ -128,7 +126,9 @@ def _marked(settings: Any, kind: str, placeholders: list[tuple[int, int]]) -> li
     return [(start, 0), *placeholders, (end, 0)]
 
 
-def _picture(settings: Any, grid: tuple[int, int, int], random: torch.Generator) -> tuple[list[Any], Any]:
+def _image_or_video(
+    settings: Any, grid: tuple[int, int, int], random: torch.Generator
+) -> tuple[list[Any], Any]:
     family, tower = family_of(settings), settings.vision_config
     frames, height, width = grid
     side = tower.patch_size
@@ -158,7 +158,7 @@ def _picture(settings: Any, grid: tuple[int, int, int], random: torch.Generator)
     return _marked(settings, "video", frame) * frames, values
 
 
-def _sound(settings: Any, audio: Audio, random: torch.Generator) -> tuple[list[Any], Any]:
+def _audio(settings: Any, audio: Audio, random: torch.Generator) -> tuple[list[Any], Any]:
     frames_per_token, longest = 8 if hasattr(settings.audio_config, "downsample_hidden_size") else 4, 96
     return _marked(settings, "audio", [(settings.audio_token_id, 0)] * audio.tokens), {
         "input_features": torch.randn(1, settings.audio_config.num_mel_bins, longest, generator=random),

@@ -111,6 +111,11 @@ def marker_keys(config: Any) -> list[str]:
     return list(MARKERS)
 
 
+def has_vision_experts(text_config: Any) -> bool:
+    """Whether text and vision have experts of their own, each with their own width."""
+    return isinstance(getattr(text_config, "moe_intermediate_size", None), list)
+
+
 def rotary_share(decoder: Decoder) -> float:
     """The share of a head that the family's default sections were made for."""
     defaults = decoder.defaults
@@ -128,7 +133,7 @@ def _known_to(stock: Any, settings: Settings) -> Settings:
 
 def _text_settings(decoder: Decoder, stock: Any, base: float, given: Settings) -> Settings:
     text = _TEXT | _known_to(stock, _DECODER_PARTS)
-    if isinstance(getattr(stock, "moe_intermediate_size", None), list):  # Experts for text, and for vision.
+    if has_vision_experts(stock):
         text["moe_intermediate_size"] = [32, 16]
     if "linear_key_head_dim" in text:
         text["layer_types"] = ["linear_attention", "full_attention"]

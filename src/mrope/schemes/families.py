@@ -1,4 +1,4 @@
-"""One row of data for each model family. No other file of the library names a family's facts."""
+"""One row of data for each model family."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace

@@ -2,8 +2,7 @@
 
 from mrope.spec.allocation import AXIS_NAMES, UNROTATED, Pairing, Spec
 from mrope.spec.numbers import MAX_HEAD_DIM
-from mrope.spec.scaling import Dynamic, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN
-from mrope.spec.stretch import DynamicScaling
+from mrope.spec.scaling import Dynamic, DynamicScaling, Linear, Llama3, LongRoPE, Proportional, Scaling, YaRN
 
 __all__ = [
     "AXIS_NAMES",

@@ -7,8 +7,7 @@ from itertools import groupby
 from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
 from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_int, check_keys, check_list
-from mrope.spec.scaling import Origin, Scaling, Slot, scaled_table
-from mrope.spec.stretch import DynamicScaling, stretched
+from mrope.spec.scaling import DynamicScaling, Origin, Scaling, Slot, scaled_table, stretched
 
 Pairing = Literal["half", "adjacent"]
 AXIS_NAMES = "thw"

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self, get_args
 
-from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_keys, check_list
-from mrope.spec.stretch import DynamicScaling, check_length
+from mrope.spec.numbers import MAX_HEAD_DIM, check_float, check_int, check_keys, check_list
 
 Slot = tuple[int, int]  # A pair's place in its frequency table, fastest first, and that table's size.
 
@@ -30,7 +29,7 @@ class YaRN:
 
     def __post_init__(self) -> None:
         _check_factor(self.factor)
-        check_length(self.original_length)
+        _check_length(self.original_length)
         if check_float("beta_fast", self.beta_fast) < check_float("beta_slow", self.beta_slow, above=0):
             raise ValueError(f"beta_fast must be at least beta_slow ({self.beta_slow}); got {self.beta_fast}")
         if not isinstance(self.truncate, bool):
@@ -75,7 +74,7 @@ class Llama3:
 
     def __post_init__(self) -> None:
         _check_factor(self.factor)
-        check_length(self.original_length)
+        _check_length(self.original_length)
         check_float("high_turns", self.high_turns, above=check_float("low_turns", self.low_turns, above=0))
 
     def multipliers(self, pairs: int, base: float) -> list[float]:
@@ -101,6 +100,39 @@ class Proportional:
 
 
 @dataclass(frozen=True)
+class DynamicScaling:
+    """What `Dynamic` and `LongRoPE` leave in a spec. A call's length is its largest position plus one.
+
+    Past `original_length`, pair `i`'s frequency is multiplied by `jumps[i] / growth ** powers[i]`, where
+    `growth = 1 + factor * (length / original_length - 1)`.
+    """
+
+    original_length: int
+    factor: float
+    jumps: tuple[float, ...]
+    powers: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        jumps = check_list("jumps", self.jumps, 1, MAX_HEAD_DIM // 2)
+        powers = check_list("powers", self.powers, len(jumps), len(jumps))
+        if check_float("factor", self.factor) < 0:
+            raise ValueError(f"factor must be 0 or more; got {self.factor!r}")
+        vars(self).update(
+            original_length=_check_length(self.original_length),
+            factor=float(self.factor),
+            jumps=tuple(check_float("each of jumps", jump, above=0) for jump in jumps),
+            powers=tuple(check_float("each of powers", power) for power in powers),
+        )
+
+
+def stretched(length: Any, original_length: int, factor: float, jump: Any, power: Any) -> Any:
+    """The multiplier. It has no branch, so that it serves numbers and a device's tensors alike."""
+    beyond = length > original_length
+    growth = 1 + beyond * (length / original_length - 1) * factor
+    return jump**beyond / growth**power
+
+
+@dataclass(frozen=True)
 class Dynamic:
     """Dynamic NTK: past `original_length`, raise the base with each call's length."""
 
@@ -109,7 +141,7 @@ class Dynamic:
 
     def __post_init__(self) -> None:
         _check_factor(self.factor)
-        check_length(self.original_length)
+        _check_length(self.original_length)
 
     def multipliers(self, pairs: int, base: float) -> list[float]:
         return [1.0] * pairs
@@ -133,7 +165,7 @@ class LongRoPE:
         for name in ("short_factors", "long_factors"):
             factors = check_list(name, getattr(self, name), count, count)
             vars(self)[name] = tuple(check_float(f"each of {name}", factor, above=0) for factor in factors)
-        check_length(self.original_length)
+        _check_length(self.original_length)
         check_float("amplitude", self.amplitude, above=0)
 
     def multipliers(self, pairs: int, base: float) -> list[float]:
@@ -193,6 +225,10 @@ def scaled_table(slots: Sequence[Slot], origin: Origin) -> tuple[list[float], fl
     if isinstance(scaling, YaRN):
         amplitude = scaling.amplitude or 1 + 0.1 * math.log(scaling.factor)
     return frequencies, amplitude, scaling.stretch(slots) if isinstance(scaling, Dynamic | LongRoPE) else None
+
+
+def _check_length(original_length: object) -> int:
+    return check_int("original_length", original_length, 1, 2**53)
 
 
 def _check_factor(factor: float) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mrope.spec import AXIS_NAMES, UNROTATED, Spec
-from mrope.spec.stretch import stretched
+from mrope.spec.scaling import stretched
 
 WITHOUT_FLOAT64 = ("mps",)
 # A cycle in fixed point. Its product with an id of up to 2^32 fits in int64.
