@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from mrope.analysis.spectrum import compare as compare
     from mrope.analysis.spectrum import spectrum as spectrum
     from mrope.analysis.trace import trace as trace
-    from mrope.integrations.collator import PackingCollator as PackingCollator
-    from mrope.integrations.patching import patch as patch
-    from mrope.integrations.patching import unpatch as unpatch
-    from mrope.integrations.streaming import StreamingCache as StreamingCache
+    from mrope.integrations.hf.collator import PackingCollator as PackingCollator
+    from mrope.integrations.hf.describe import describe as describe
+    from mrope.integrations.hf.patch import patch as patch
+    from mrope.integrations.hf.patch import unpatch as unpatch
+    from mrope.integrations.hf.position_cache import next_position as next_position
+    from mrope.integrations.hf.streaming import StreamingCache as StreamingCache
     from mrope.positions.layout import Layout as Layout
     from mrope.positions.result import Positions as Positions
     from mrope.positions.rule import Rule as Rule
@@ -48,9 +50,11 @@ _MODULES = {
     "positions.segments": ("Image", "Text", "Video", "place"),
     "schemes": ("Scheme", "load"),
     "rotary": ("QKNorm", "Rope", "Table"),
-    "integrations.collator": ("PackingCollator",),
-    "integrations.patching": ("patch", "unpatch"),
-    "integrations.streaming": ("StreamingCache",),
+    "integrations.hf.collator": ("PackingCollator",),
+    "integrations.hf.patch": ("patch", "unpatch"),
+    "integrations.hf.describe": ("describe",),
+    "integrations.hf.position_cache": ("next_position",),
+    "integrations.hf.streaming": ("StreamingCache",),
     "analysis.bench": ("bench",),
     "analysis.explain": ("explain",),
     "verification.identify": ("NotARotation", "identify"),

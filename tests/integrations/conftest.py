@@ -27,7 +27,9 @@ def forbid_stock_rotation(monkeypatch):
 
     def forbid_in(modeling):
         for name, value in list(vars(modeling).items()):
-            if name.startswith(("apply_rotary", "apply_multimodal", "rotate_half")):
+            # Every stock rotation calls this. A function in place of the rotation itself would be obeyed.
+            # Qwen4 keeps its own attention, and only takes our angles.
+            if name.startswith("rotate_half") and "qwen4" not in modeling.__name__:
                 monkeypatch.setattr(modeling, name, ran)
             elif name.endswith("RotaryEmbedding"):
                 monkeypatch.setattr(value, "forward", ran)

@@ -1,6 +1,8 @@
 """Small models on the best device, inputs whose t, h and w all differ, and the one tolerance."""
 
 import copy
+import cProfile
+import inspect
 from functools import cache
 
 import torch
@@ -113,6 +115,15 @@ def generate(model, inputs, **options):
     """The tokens, and each step's logits: a random model's tokens alone would hide small errors."""
     options = {"max_new_tokens": 4, "do_sample": False, "disable_compile": True, **options}
     return model.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+
+
+def count_calls(function, run):
+    """Counted by the profiler, since a hook or a wrapper would itself turn a fast path off."""
+    with cProfile.Profile() as profile:
+        run()
+    return sum(
+        entry.callcount for entry in profile.getstats() if entry.code is inspect.unwrap(function).__code__
+    )
 
 
 def assert_same(actual, expected):

@@ -37,7 +37,7 @@ def base(tmp_path):
 def test_it_loads_back_the_same_and_transformers_alone_fails(family, tmp_path):
     is_text = family in tiny.TEXT_FAMILIES
     if is_text:
-        model = mrope.patch(stock(family), scheme=mrope.Scheme(mrope.Spec.plain(16, base=7)))
+        model = mrope.patch(stock(family), scheme=mrope.Scheme(mrope.Spec.plain(16, pairing="adjacent")))
     else:
         model = on_variant("circlerope", family)
     model.save_pretrained(tmp_path)
@@ -47,10 +47,7 @@ def test_it_loads_back_the_same_and_transformers_alone_fails(family, tmp_path):
     auto = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
     loaders = [auto, type(stock(family))] + [transformers.AutoModelForCausalLM] * family.startswith("qwen3_5")
     for loader in loaders:
-        # Cosmos 3 Edge stumbles on the notice without showing it.
-        with pytest.raises(
-            (KeyError, ValueError, TypeError), match="'str'" if family == "cosmos3_edge" else NOTICE
-        ):
+        with pytest.raises((KeyError, ValueError), match=NOTICE):
             loader.from_pretrained(tmp_path)
 
 

@@ -1,14 +1,16 @@
 """Every family against its own transformers class, and in packing, conversations and streams."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import transformers
+from transformers import DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import mrope
 from examples import tiny
 from examples.tiny import Audio
-from mrope.integrations import support
 from tests.integrations.models import (
     DEVICE,
     IMAGE,
@@ -19,6 +21,8 @@ from tests.integrations.models import (
     assert_same,
     assert_same_generation,
     cache_of,
+    count_calls,
+    cut,
     feed,
     full_prefill,
     generate,
@@ -32,7 +36,7 @@ from tests.integrations.models import (
 )
 
 OMNI = ["qwen2_5_omni", "qwen3_omni_moe"]
-HYBRID = ["qwen3_5", "qwen3_5_moe"]
+HYBRID = [family for family in MORE_FAMILIES if family.startswith(("qwen3_5", "qwen4"))]
 more_families = pytest.mark.parametrize("family", MORE_FAMILIES)
 
 
@@ -76,8 +80,9 @@ def assert_matches_stock(theirs, ours, cases, forbid_stock_rotation):
 
     def generations(model, inputs):
         ways = [{}, {"cache_implementation": "static"}]
-        if not (model.config.model_type.startswith("glm") and "video_grid_thw" in inputs):
-            ways.append({"num_beams": 2})  # Stock GLM can't repeat a video for beams.
+        # Stock gives these families' beams the wrong media. The drawn sequences check ours.
+        if not model.config.model_type.startswith(("glm", "ernie", *OMNI)):
+            ways.append({"num_beams": 2})
         return [generate(model, inputs, **way) for way in ways]
 
     expected = [(results(theirs, case), generations(theirs, case)) for case in cases]
@@ -88,10 +93,6 @@ def assert_matches_stock(theirs, ours, cases, forbid_stock_rotation):
             assert_same_generation(*pair)
     with pytest.raises(AssertionError, match="stock code ran"):
         theirs(**cases[0])
-
-
-def test_every_family_that_is_patched_has_a_small_model():
-    assert set(tiny.FAMILIES) == set(support.FAMILIES)
 
 
 @pytest.mark.parametrize("family", [*tiny.VISION_FAMILIES, *MORE_FAMILIES])
@@ -159,23 +160,14 @@ def test_qwen3_5_as_a_text_model(family, forbid_stock_rotation):
 @pytest.mark.parametrize(
     ("family", "name"), [("qwen3_5", "self_attn"), ("qwen3_omni_moe", "self_attn"), ("glm_ocr", "attn")]
 )
-def test_the_norm_is_fused_unless_it_is_watched(family, name, monkeypatch):
+def test_the_norm_is_fused_unless_it_is_watched(family, name):
     model = patched(family)
     norm = next(module for path, module in model.named_modules() if path.endswith(f".{name}.q_norm"))
-    inputs, calls, forward = tiny.sample(model, 2, IMAGE, 2), [], type(norm).forward
-    monkeypatch.setattr(type(norm), "forward", lambda self, x: calls.append(self) or forward(self, x))
-    expected = model(**inputs).logits
-    assert norm not in calls
+    inputs = tiny.sample(model, 2, IMAGE, 2)
+    expected, calls = model(**inputs).logits, count_calls(type(norm).forward, lambda: model(**inputs))
     norm.register_forward_hook(lambda *call: None)
     assert_same(model(**inputs).logits, expected)
-    assert norm in calls
-
-
-def test_a_family_that_only_load_knows_is_refused_by_name():
-    config = transformers.AutoConfig.for_model("qwen4_exp")
-    model = transformers.Qwen4ExpPreTrainedModel(config)
-    with pytest.raises(ValueError, match=r"qwen3_5, .*cosmos3_omni; got 'qwen4_exp'"):
-        mrope.patch(model)
+    assert count_calls(type(norm).forward, lambda: model(**inputs)) == calls + 2
 
 
 @more_families
@@ -260,3 +252,35 @@ def test_a_stream_in_one_layer_equals_a_prefill_of_the_surviving_tokens(family):
 def test_a_stream_refuses_recurrent_layers(family):
     with pytest.raises(ValueError, match="got recurrent layers"):
         mrope.StreamingCache(patched(family), 2)
+
+
+@pytest.mark.parametrize("family", OMNI)
+@torch.no_grad()
+def test_a_video_with_audio_in_it_is_fed_whole_or_refused(family):
+    model = patched(family)
+    sample = with_soundtrack(model, 4, 11)
+    expected, length = model(**sample).logits, sample["input_ids"].shape[1]
+    fed = []
+    for end in range(1, length):
+        first, then, cache = cut(sample, slice(end)), cut(sample, slice(end, None)), DynamicCache()
+        # The media go to the pieces that have placeholders.
+        first, then = (
+            (as_text(first["input_ids"], ()) if end <= 4 else first),
+            (as_text(then["input_ids"], ()) if end >= length - 5 else then),
+        )
+        with suppress(ValueError):
+            assert_same(torch.cat([feed(model, cache, first), feed(model, cache, then)], dim=1), expected)
+            fed.append(end)
+    assert fed == [1, 2, length - 3, length - 2, length - 1]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen2_5_vl"])
+@torch.no_grad()
+def test_padding_between_turns_is_refused_where_layers_cannot_skip_it(family):
+    window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    model = patched(family, **({} if family in HYBRID else window))
+    first = tiny.batch([tiny.sample(model, 6), tiny.sample(model, 3)], "right")
+    cache, mask = cache_of(model(**first)), torch.nn.functional.pad(first["attention_mask"], (0, 1), value=1)
+    with pytest.raises(ValueError, match="gap in row 1 at index 3"):
+        model(first["input_ids"][:, :1], mask, past_key_values=cache)
+    assert cache.get_seq_length() == 6

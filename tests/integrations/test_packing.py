@@ -90,7 +90,7 @@ def test_samples_come_in_any_form_and_stay_unchanged():
         {key: value.tolist() for key, value in without(samples[2], "mm_token_type_ids").items()},
         {key: np.asarray(value) for key, value in samples[3].items()},
     ]
-    assert_same(without(collate(reshaped), "placed_by"), without(expected, "placed_by"))
+    assert_same(without(collate(reshaped), "segments"), without(expected, "segments"))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,15 @@ from torch import nn
 
 import mrope
 from tests.integrations import models
-from tests.integrations.models import assert_same, generate, mixed_batch, patched, stock, structure
+from tests.integrations.models import (
+    assert_same,
+    count_calls,
+    generate,
+    mixed_batch,
+    patched,
+    stock,
+    structure,
+)
 
 every_family = pytest.mark.parametrize("family", models.FAMILIES)
 
@@ -65,22 +73,19 @@ def test_hooks_run_and_keep_their_tensors(family, ends):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_vl"])
-def test_the_norm_is_fused_only_while_nobody_watches_it(family, monkeypatch):
+def test_the_norm_is_fused_only_while_nobody_watches_it(family):
     model = patched(family)
     inputs, norm = mixed_batch(model), model.get_decoder().layers[0].self_attn.q_norm
-    calls, forward = [], type(norm).forward
-    monkeypatch.setattr(type(norm), "forward", lambda self, x: calls.append(self) or forward(self, x))
-    expected = model(**inputs).logits
-    assert norm not in calls
+    expected, fused = model(**inputs).logits, count_calls(type(norm).forward, lambda: model(**inputs))
+    assert fused == 2 * 2 + 1  # Around each layer's attention, and at the end.
     for register in (
         norm.register_forward_pre_hook,
         norm.register_full_backward_hook,
         nn.modules.module.register_module_forward_hook,
     ):
-        calls.clear()
         with register(lambda *call: None):
             assert_same(model(**inputs).logits, expected)
-        assert norm in calls
+            assert count_calls(type(norm).forward, lambda: model(**inputs)) >= fused + 2
 
 
 @pytest.mark.parametrize("change", ["class", "forward", "eps"])
@@ -169,20 +174,20 @@ def unknown_scaling():
 
 def foreign_forward():
     model = stock()
-    model.model.visual.blocks[-1].attn.forward = lambda *args, **kwargs: None
+    model.model.language_model.forward = lambda *args, **kwargs: None
     return model
 
 
-def foreign_subclass():
+def foreign_rotary():
     model = stock()
-    attention = model.model.language_model.layers[-1].self_attn
-    attention.__class__ = type("Mine", (type(attention),), {"forward": lambda self: None})
+    rotary = model.model.language_model.rotary_emb
+    rotary.__class__ = type("Mine", (type(rotary),), {"forward": lambda self: None})
     return model
 
 
-def foreign_attention():
+def no_rotary():
     model = stock()
-    model.model.language_model.layers[-1].self_attn = nn.Identity()
+    del model.model.language_model.rotary_emb
     return model
 
 
@@ -191,9 +196,9 @@ def foreign_attention():
     [
         (another_family, r"llama, qwen2, .*; got 'gpt2'"),
         (unknown_scaling, "rope_type must be .*; got 'foo'"),
-        (foreign_forward, r"model\.model\.visual\.blocks\.1\.attn\.forward must be"),
-        (foreign_subclass, r"layers\.1\.self_attn\.forward must be transformers' own"),
-        (foreign_attention, "must have transformers' Qwen3VLTextAttention"),
+        (foreign_forward, r"model\.model\.language_model\.forward must be"),
+        (foreign_rotary, r"Mine\.forward must be transformers' own"),
+        (no_rotary, "one decoder with embed_tokens, layers and rotary_emb; got 0"),
         (lambda: nn.Linear(2, 2), "one transformers model; got Linear with 0"),
         (lambda: nn.ModuleList([stock(), stock()]), "one transformers model; got ModuleList with 2"),
     ],

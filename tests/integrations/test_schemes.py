@@ -206,16 +206,23 @@ def test_a_scheme_that_does_not_fit_is_refused_unchanged(family, change, message
         assert (structure(model), model.config.to_dict()) == before
 
 
-def test_a_part_of_a_model_cannot_change_its_scheme():
+def test_the_scheme_of_a_part_is_that_of_the_whole_model(tmp_path):
     model, whole = stock(), whole_omni("qwen2_5_omni")
-    for owner, part in ((model, model.model), (whole, whole.thinker)):
-        before, scheme = structure(owner), mrope.load(part.config).variant("hope")
-        with pytest.raises(ValueError, match=f"must be the whole {type(owner).__name__}"):
-            mrope.patch(part, scheme=scheme)
-        assert structure(owner) == before
-        mrope.patch(owner, scheme=scheme)
-        with pytest.raises(ValueError, match="must be the whole"):
-            mrope.unpatch(part)
-    headless = transformers.AutoModel.from_config(tiny.config("qwen3_vl"))
-    scheme = mrope.load(headless.config).variant("hope")
-    assert mrope.load(mrope.patch(headless, scheme=scheme).config) == scheme
+    for owner, part, head in ((model, model.model, model), (whole, whole.thinker, whole.thinker)):
+        inputs, family = mixed_batch(head), owner.config.model_type
+        mrope.patch(part, "hope")
+        expected = generate(on_variant("hope", family), inputs)
+        assert_same_generation(generate(head, inputs), expected)
+        owner.save_pretrained(tmp_path / family)
+        assert (
+            mrope.load(tmp_path / family) == mrope.describe(part).scheme != mrope.load(stock(family).config)
+        )
+        assert_same_generation(generate(getattr(mrope.patch(owner), "thinker", owner), inputs), expected)
+
+
+def test_a_part_of_a_patched_model_is_not_unpatched_alone():
+    model = on_variant("hope")
+    before = structure(model)
+    with pytest.raises(ValueError, match="must be the whole"):
+        mrope.unpatch(model.model)
+    assert structure(model) == before

@@ -14,7 +14,7 @@ from mrope.positions.limits import check_duration
 from mrope.positions.rule import Rule
 
 _BY_FRAME = FrameTiming(np.float32(1))
-_TRUNCATION_HINT = "; pass truncated=True if the sample was cut short on purpose"
+TRUNCATION_HINT = "; pass truncated=True if the sample was cut short on purpose"
 
 
 class MediaQueue:
@@ -62,7 +62,7 @@ class MediaQueue:
             frames = self.frames
             raise ValueError(
                 f"{sample}, video {self.index}: {frames} frames expected, "
-                f"{frames - self.frames_left} found{_TRUNCATION_HINT}"
+                f"{frames - self.frames_left} found{TRUNCATION_HINT}"
             )
         self.frames_left = 0
 
@@ -114,7 +114,7 @@ class MediaQueue:
                 f" (the run has {found} tokens, and the grids before this one take {found - remaining})"
             )
         if at_end:
-            message += _TRUNCATION_HINT
+            message += TRUNCATION_HINT
         return ValueError(message)
 
 

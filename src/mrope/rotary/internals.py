@@ -90,6 +90,13 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(_has_global_hooks())
 
 
+def version_of(x: torch.Tensor) -> int | None:
+    """How often `x` was written in place. None if that is not counted, or can't be read in a graph."""
+    if torch.compiler.is_compiling() or x.is_inference():
+        return None
+    return getattr(x, "_version", None)
+
+
 def compile_error() -> type[Exception]:
     """What `torch.compile` raises when it fails. Looking it up takes a second of imports."""
     return _find("torch._dynamo.exc", "TorchDynamoException", RuntimeError)  # type: ignore[no-any-return]

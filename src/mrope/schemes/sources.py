@@ -13,9 +13,9 @@ from mrope.schemes.families import Family, family_of, respelled
 from mrope.schemes.keys import Config
 from mrope.schemes.presets import PRESETS, Preset
 from mrope.schemes.scheme import FORMAT, Scheme
+from mrope.schemes.stored import read_stored
 
 MAX_FILE_BYTES = 2**24
-STORED_KEY = "mrope_scheme"  # Where a patched model's config keeps a scheme other than its family's.
 CONFIG_NAME = "config.json"
 _REVISION = re.compile(r"\w[\w.+-]*(?:/\w[\w.+-]*)*")
 _HUB_ID = re.compile(rf"(\w[\w.-]*/\w[\w.-]*(?<!\.json))(?:@({_REVISION.pattern}))?")
@@ -67,8 +67,8 @@ def open_checkpoint(source: object, revision: str | None = None) -> Checkpoint:
 
 
 def _read(document: Mapping[str, Any]) -> Scheme:
-    if document.get(STORED_KEY) is not None:
-        return Scheme.from_dict(document[STORED_KEY])
+    if (stored := read_stored(document)) is not None:
+        return stored
     return Scheme.from_dict(document) if document.get("format") == FORMAT.name else read_config(document)
 
 

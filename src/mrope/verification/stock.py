@@ -14,7 +14,8 @@ from torch import Tensor
 
 from mrope.analysis.formatting import format_error
 from mrope.schemes.releases import require_transformers
-from mrope.schemes.sources import STORED_KEY, Checkpoint
+from mrope.schemes.sources import Checkpoint
+from mrope.schemes.stored import read_stored
 
 MAX_NESTING, MAX_COUNT = 32, 2**16
 _START_MARKER = -1  # No token's id.
@@ -25,7 +26,7 @@ class Stock:
     def __init__(self, checkpoint: Checkpoint) -> None:
         if not checkpoint.config:
             raise ValueError(f"this model has no class in transformers; {_INSTEAD}")
-        if checkpoint.config.get(STORED_KEY) is not None:
+        if read_stored(checkpoint.config) is not None:
             raise ValueError(f"transformers cannot run this checkpoint's own scheme; {_INSTEAD}")
         transformers = require_transformers()
         self.name = f"transformers {transformers.__version__}"

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from mrope.integrations import ledger
+from mrope.integrations.hf import position_cache
+from mrope.integrations.hf.state import patch_of
+from mrope.positions.arrays import device_for
 from mrope.positions.limits import MAX_TOKENS
 from mrope.rotary import Rope
 from mrope.schemes.releases import require_transformers
@@ -30,21 +32,19 @@ class StreamingCache(DynamicCache):
 
     def __init__(self, model: nn.Module, frames: int) -> None:
         require_transformers()
-        from mrope.integrations.conversation import Multimodal
-
-        modules = model.modules() if isinstance(model, nn.Module) else ()
-        found: Any = next((module for module in modules if isinstance(module, Multimodal)), None)
-        if found is None:
+        patch = patch_of(model)
+        if patch is None or patch.scheme.rule is None:
             raise ValueError(
                 f"model must be one that takes images, after mrope.patch(model); got {type(model).__name__}"
             )
-        super().__init__(config=found.config)
+        decoder: Any = next(module for module in model.modules() if hasattr(module, "embed_tokens"))
+        super().__init__(config=decoder.config)
         if any(self.is_sliding) or any(self.is_linear):
             kind = (
                 "a sliding window" if any(self.is_sliding) else "recurrent layers, which can't forget a frame"
             )
             raise ValueError(f"model must use full attention in every layer; got {kind}")
-        scheme = found._mrope.scheme
+        scheme = patch.scheme
         if scheme.text.stretch:
             raise ValueError("model must have fixed frequencies; got a scaling that depends on length")
         if scheme.layout and scheme.layout.design == "reset":
@@ -52,7 +52,7 @@ class StreamingCache(DynamicCache):
                 f"model must have a layout that moves all three axes along the stream; got {scheme.layout}"
             )
         self.frames = check_int("frames", frames, 1, MAX_TOKENS)
-        self._rope = Rope(scheme.text)
+        self._rope, self._digest = Rope(scheme.text), patch.digest
         self._frame_starts: deque[int] = deque()
         self._prompt_keys: list[Tensor] = []
         self._prompt_end = 0.0  # The first free position after the prompt, before it was ever moved.
@@ -66,12 +66,34 @@ class StreamingCache(DynamicCache):
         if len(self._frame_starts) > self.frames:
             self._evict_oldest()
 
-    def check_input(self, rows: int, mask: Tensor | None) -> None:
-        """Refuse a batch or padding: a mask could not follow the evictions."""
+    def check_input(self, digest: str, rows: int, mask: Tensor | None) -> None:
+        """Refuse a batch or padding, since a mask could not follow the evictions, and another scheme."""
+        if digest != self._digest:
+            raise ValueError("a StreamingCache needs the scheme that it was made for; make a new one")
         if rows != 1:
             raise ValueError(f"a StreamingCache holds one stream; got a batch of {rows} rows")
         if mask is not None and not mask.all():
             raise ValueError("attention_mask must be all ones with a StreamingCache; got padding")
+
+    def check_new(self, tokens: Tensor) -> None:
+        """Refuse a prompt that brings the prompt and the latest frame of the stream again."""
+        held = position_cache.read(self, self._digest)
+        if held is None or tokens.dim() != 2 or tokens.shape[1] <= held.input_ids.shape[1]:
+            return
+        given, ids = tokens[0].long().cpu().numpy().tobytes(), held.input_ids[0].cpu()
+        begin = self._frame_starts[0] if self._frame_starts else len(ids)
+        # The ids of generated tokens are not recorded, so each part is compared up to the first of those.
+        prompt, frames = (
+            part[(part != position_cache.UNKNOWN_ID).cumprod(0) == 1] for part in ids.tensor_split([begin])
+        )
+        if (
+            len(prompt) + len(frames)
+            and given.startswith(prompt.numpy().tobytes())
+            and frames.numpy().tobytes() in given
+        ):
+            raise ValueError(
+                "a StreamingCache takes only new tokens; got the conversation that it holds again"
+            )
 
     def crop(self, tokens_to_remove: int) -> None:
         """Forget the last `-tokens_to_remove` tokens, all of which must belong to the latest frame."""
@@ -93,14 +115,29 @@ class StreamingCache(DynamicCache):
         """
         layers: list[Any] = self.layers
         begin, end = self._frame_starts[0], self._frame_starts[1]
-        reach = ledger.read(self, self.get_seq_length(), rows=1)
+        tokens = position_cache.read(self, self._digest)
+        assert tokens is not None
+        prompt_end, gap_end = (_next_after(tokens, length) for length in (begin, end))
         if not self._prompt_keys:
             self._prompt_keys = [layer.keys[:, :, :begin].clone() for layer in layers]
-            self._prompt_end = reach[0, begin].item()
-        offset = (reach[0, end] - self._prompt_end).expand(3, 1, begin)
+            self._prompt_end = prompt_end
+        offset = torch.full(
+            (3, 1, begin), gap_end - self._prompt_end, dtype=tokens.next.dtype, device=tokens.next.device
+        )
         for layer, keys in zip(layers, self._prompt_keys, strict=True):
-            moved = self._rope.shift(keys, offset.to(keys.device), heads_first=True)
+            moved = self._rope.shift(
+                keys, offset.to(device_for(keys.device, offset.dtype == torch.float64)), heads_first=True
+            )
             layer.keys = torch.cat([moved, layer.keys[:, :, end:]], dim=2)
             layer.values = torch.cat([layer.values[:, :, :begin], layer.values[:, :, end:]], dim=2)
-        ledger.store(self, torch.cat([reach[:, :begin], reach[:, end:]], dim=1))
+        prompt = tokens.map(lambda field: field[:, :begin])
+        prompt = prompt._replace(next=prompt.next + (gap_end - prompt_end))
+        position_cache.write(self, prompt.followed_by(tokens.map(lambda field: field[:, end:])), self._digest)
         self._frame_starts = deque(start - (end - begin) for start in self._frame_starts if start >= end)
+
+
+def _next_after(tokens: position_cache.Tokens, length: int) -> float:
+    if not length:
+        return 0
+    position_cache.check_known(tokens.known[:, length - 1])
+    return tokens.next[0, length - 1].item()

@@ -1,0 +1,211 @@
+"""Packing a batch of processor outputs into one row without padding."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mrope.integrations.hf.media import AUDIO_KEYS, EXPERT_TYPES, MEDIA, TYPES, check_placeholders
+from mrope.integrations.hf.media_positions import positions_of
+from mrope.integrations.hf.segments import (
+    NEEDS_PATCH_IF_RECURRENT,
+    Segments,
+    check_uncut,
+    describe_placement,
+    lengths_from_counts,
+)
+from mrope.positions.kinds import AUDIO, TEXT, kinds_of_tokens
+from mrope.schemes import load
+
+IGNORED = -100  # The label that the loss leaves out.
+_JOINED = ("input_ids", "labels", TYPES, EXPERT_TYPES)
+_TARGET_MASKS = ("assistant_masks", "completion_mask")
+_BY_TOKEN = (*_JOINED, "attention_mask", *_TARGET_MASKS)
+_BY_ITEM = (*(key for medium in MEDIA for key in (medium.pixels, medium.grids, *medium.timing)), *AUDIO_KEYS)
+_ITEM_DIMS = {medium.grids: 1 for medium in MEDIA} | dict(zip(AUDIO_KEYS, (2, 1), strict=True))
+_ADVICE = "; if a length limit cut the sample there, raise the limit or give it fewer or smaller pictures"
+
+
+class PackedBatch(dict[str, Any]):
+    """accelerate rebuilds a mapping through its own class, so a cut is caught before any model sees it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_uncut(self)
+
+
+class _Part(NamedTuple):
+    """One or more samples end to end, without padding."""
+
+    values: dict[str, Tensor]
+    lengths: tuple[int, ...]
+    ids: Tensor
+
+
+class PackingCollator:
+    """A `data_collator` that joins samples into one row, in which none sees or predicts another.
+
+    `source` is a `Scheme` or anything that `load` takes, such as `model.config`. A sample is what a processor
+    returns for one conversation, with or without `labels`; without, every text token is a target. With
+    `collator`, the samples go to that first, and the padded batch that it returns is packed.
+    """
+
+    def __init__(self, source: Any, collator: Callable[[Any], Mapping[str, Any]] | None = None) -> None:
+        if collator is not None and not callable(collator):
+            raise ValueError(
+                f"collator must be a function of a list of samples; got {type(collator).__name__}"
+            )
+        self.scheme, self.collator = load(source), collator
+        self._placement = describe_placement(self.scheme) if self.scheme.rule else None
+
+    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if not isinstance(samples, Sequence) or not samples:
+            raise ValueError(f"samples must be a list of at least one processor output; got {samples!r:.80}")
+        parts = []
+        for index, sample in enumerate(samples if self.collator is None else [self.collator(samples)]):
+            try:
+                parts.append(self._read(sample))
+            except ValueError as error:
+                name = f"samples[{index}]" if self.collator is None else "the batch of the inner collator"
+                raise ValueError(f"{name}: {error}") from None
+
+        values = [part.values for part in parts]
+        batch: dict[str, Any] = {
+            key: _join(key, values) for key in {key: 0 for each in values for key in each}
+        }
+        batch |= {key: batch[key][None] for key in _JOINED if key in batch}
+        segments = Segments.of([length for part in parts for length in part.lengths], self._placement)
+        ids, device = torch.cat([part.ids for part in parts], dim=2), batch["input_ids"].device
+        batch |= {
+            "position_ids": ids[0]
+            if len(ids) == 1
+            else torch.cat([segments.counts().to(ids)[None, None], ids]),
+            "segments": segments,
+            # The rest is for a model that is not patched.
+            **segments.varlen(device),
+            "use_cache": False,
+            **NEEDS_PATCH_IF_RECURRENT,
+        }
+        return PackedBatch(batch)
+
+    def _read(self, sample: Mapping[str, Any]) -> _Part:
+        """Each sample is checked on its own: packed, one that lacks a grid could take its neighbour's."""
+        if not isinstance(sample, Mapping) or sample.get("input_ids") is None:
+            found = list(sample) if isinstance(sample, Mapping) else type(sample).__name__
+            raise ValueError(f"a sample must be a mapping with input_ids; got {found}")
+        part = {
+            key: _as_tensor(key, sample[key]) for key in _BY_TOKEN + _BY_ITEM if sample.get(key) is not None
+        }
+        shape = _flatten_tokens(part, many_rows=self.collator is not None)
+        segments, real = Segments.of(_read_lengths(sample, shape)), part.pop("attention_mask", None)
+        if real is not None and not real.all():
+            part |= {key: part[key][real != 0] for key in _BY_TOKEN if key in part}
+            segments = Segments.of(segments.sample_ids[real.cpu() != 0].bincount().tolist())
+        if not segments.lengths:
+            raise ValueError("a sample must have at least one token; got none")
+        masks = [part.pop(key) != 0 for key in _TARGET_MASKS if key in part]
+        part = {key: x.long() if key in _JOINED else x for key, x in part.items() if x.numel()}
+
+        bounds = segments.bounds()
+        if self.scheme.rule is not None and TYPES in part:
+            row = {"input_ids": part["input_ids"][None]}
+            check_placeholders(part[TYPES][None].cpu().numpy(), row, self.scheme.rule)
+        elif self.scheme.rule is not None:
+            kinds = kinds_of_tokens(part["input_ids"][None].cpu().numpy(), self.scheme.rule, bounds.tolist())
+            part[TYPES] = torch.from_numpy(kinds[0]).to(part["input_ids"])
+        ids = positions_of(self.scheme, part, _ADVICE, cu_seqlens=bounds if len(bounds) > 2 else None).ids
+        _check_pixels(part)
+        _check_audio(part)
+
+        labels = part.get("labels", part["input_ids"]).clone()
+        if "labels" not in part:
+            for is_target in masks + ([part[TYPES] == TEXT] if TYPES in part else []):
+                labels[~is_target] = IGNORED
+        labels[bounds[:-1]] = IGNORED  # Or the last token of the sample before would be taught to predict it.
+        return _Part({**part, "labels": labels}, segments.lengths, ids)
+
+
+def _flatten_tokens(part: dict[str, Tensor], many_rows: bool) -> tuple[int, int]:
+    """Lay the rows of the entries by token end to end, and return how many there were and how long."""
+    length = part["input_ids"].shape[-1]
+    rows = len(part["input_ids"]) if many_rows and part["input_ids"].dim() == 2 else 1
+    for key in _BY_TOKEN:
+        if key in part:
+            if part[key].shape not in ((rows, length), (rows * length,)):
+                expected = f"[{length}] or [1, {length}]" if rows == 1 else f"[{rows}, {length}]"
+                raise ValueError(f"{key} must have shape {expected}; got {list(part[key].shape)}")
+            part[key] = part[key].flatten()
+    return rows, length
+
+
+def _read_lengths(sample: Mapping[str, Any], shape: tuple[int, int]) -> list[int]:
+    """A row may be packed already, by this collator, by TRL or by a padding-free collator."""
+    rows, length = shape
+    if sample.get("cu_seq_lens_q") is not None:
+        name, lengths = "cu_seq_lens_q", torch.as_tensor(sample["cu_seq_lens_q"]).flatten().diff().tolist()
+    elif sample.get("seq_lengths") is not None:
+        name, lengths = "seq_lengths", torch.as_tensor(sample["seq_lengths"]).flatten().tolist()
+    elif sample.get("position_ids") is not None and sample.get("attention_mask") is None:
+        ids = torch.as_tensor(sample["position_ids"])
+        if ids.dim() == 3 and len(ids) == 3:  # No row of these counts tokens.
+            return [length] * rows
+        name, lengths = (
+            "position_ids",
+            lengths_from_counts(ids[0] if ids.dim() == 3 else torch.atleast_2d(ids)),
+        )
+    else:
+        return [length] * rows
+    if sum(lengths) != rows * length or min(lengths) < 0:
+        raise ValueError(
+            f"{name} must divide the {rows * length} tokens into samples; got the lengths {lengths}"
+        )
+    return lengths
+
+
+def _join(key: str, parts: Sequence[Mapping[str, Tensor]]) -> Tensor:
+    if key == EXPERT_TYPES:
+        return torch.cat([part.get(key, 0 * part["input_ids"]) for part in parts])
+    values = [part[key] for part in parts if key in part]
+    if key in AUDIO_KEYS:
+        frames = max(value.shape[-1] for value in values)
+        values = [torch.nn.functional.pad(value, (0, frames - value.shape[-1])) for value in values]
+    return torch.cat(values)
+
+
+def _as_tensor(key: str, value: Any) -> Tensor:
+    try:
+        tensor = torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{key} must be an array; got: {error}") from None
+    if key in _JOINED and tensor.is_floating_point() and tensor.numel():
+        raise ValueError(f"{key} must hold integers; got {tensor.dtype}")
+    # A lone grid, sound or number may come without the axis that counts the items.
+    return tensor[None] if tensor.dim() == _ITEM_DIMS.get(key, 0) else tensor
+
+
+def _check_pixels(part: Mapping[str, Tensor]) -> None:
+    for medium in MEDIA:
+        expected = int(part[medium.grids].prod(1).sum()) if medium.grids in part else 0
+        found = len(part.get(medium.pixels, ()))
+        if found != expected:
+            raise ValueError(
+                f"{medium.pixels} must have a row for each of the {expected} patches in {medium.grids}; "
+                f"got {found}"
+            )
+
+
+def _check_audio(part: Mapping[str, Tensor]) -> None:
+    types = part.get("mm_token_type_ids")
+    tokens = 0 if types is None else int((types == AUDIO).sum())
+    features, mask = (part.get(key) for key in AUDIO_KEYS)
+    if (features is None) != (tokens == 0):
+        raise ValueError(
+            "input_features must come with audio tokens, under the scheme of a model that takes audio; "
+            f"got {0 if features is None else len(features)} sounds and {tokens} tokens"
+        )
+    expected, found = (None if x is None else list(x.shape) for x in (features, mask))
+    if found != (expected and expected[::2]):
+        raise ValueError(
+            f"feature_attention_mask must be [sounds, frames] of input_features, {expected}; got {found}"
+        )

@@ -1,0 +1,106 @@
+"""`describe`: the scheme that a model runs on, and which fast paths it takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from mrope.integrations.hf.patch import find_root
+from mrope.integrations.hf.state import patch_of
+from mrope.schemes import Scheme, load
+
+_PATHS = ("text attention", "vision attention", "qk norm", "packed attention")
+
+
+@dataclass(frozen=True)
+class FastPath:
+    """It is on if every layer takes it. Results are the same either way."""
+
+    on: bool
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Description:
+    patched: bool
+    scheme: Scheme
+    differences: tuple[str, ...]  # From the scheme that `unpatch` goes back to.
+    fast_paths: Mapping[str, FastPath]
+
+    def __str__(self) -> str:
+        scheme = "another than the model's own" if self.differences else "the model's own"
+        lines = [f"scheme: {scheme}", *(f"  {line}" for line in self.differences)]
+        lines += [
+            f"{name}: {'on' if path.on else f'off; {path.reason}'}" for name, path in self.fast_paths.items()
+        ]
+        return "\n".join(lines)
+
+
+def describe(model: nn.Module) -> Description:
+    """What `patch` has done to `model`, as things stand now: a hook that is added later can change it."""
+    root = find_root(model)
+    patch = patch_of(root)
+    if patch is None:
+        off = FastPath(False, "the model is not patched")
+        return Description(False, load(root.config), (), dict.fromkeys(_PATHS, off))
+    from mrope.integrations.hf.attention import TextAttention, VisionAttention, why_masked
+
+    modules = dict(root.named_modules())
+    text, vision = (
+        {path: x for path, x in modules.items() if isinstance(x, kind)}
+        for kind in (TextAttention, VisionAttention)
+    )
+    decoder = next(
+        module
+        for module in modules.values()
+        if hasattr(module, "rotary_emb") and hasattr(module, "embed_tokens")
+    )
+    obstacles = _attention_obstacles(text) | _attention_obstacles(vision)
+    normed = {path: module for path, module in (text | vision).items() if module._mrope.has_norm}
+    masked = why_masked(decoder)
+    reasons = (
+        {path: obstacles[path] for path in text},
+        {path: obstacles[path] for path in vision},
+        {path: obstacles[path] or module._mrope.why_not_norm(module) for path, module in normed.items()},
+        {path: masked or module._mrope.why_not(module) for path, module in text.items()},
+    )
+    differences = tuple(patch.original_scheme.differences(patch.scheme))
+    return Description(
+        True, patch.scheme, differences, dict(zip(_PATHS, map(_summarize, reasons), strict=True))
+    )
+
+
+def _attention_obstacles(modules: dict[str, Any]) -> dict[str, str | None]:
+    obstacles, first_device = {}, None
+    for path, module in modules.items():
+        fusion, weight = module._mrope, _as_run(module)
+        first_device = first_device or weight.device
+        obstacles[path] = fusion.why_not(module)
+        if obstacles[path] is None and not fusion.required:
+            if fusion.rope.kernel(weight) == "reference":
+                obstacles[path] = f"there is no kernel for {weight.dtype} on {weight.device}"
+            elif weight.device != first_device:
+                obstacles[path] = "cos and sin reach it from another device"
+    return obstacles
+
+
+def _as_run(module: Any) -> Any:
+    """An empty tensor like those that `module` computes on. accelerate may keep its weights elsewhere."""
+    weights = [weight for weight in module.parameters() if weight.is_floating_point() and weight.itemsize > 1]
+    weight = (
+        weights[0] if weights else next(module.parameters()).new_empty(0).to(module.config.dtype or "cpu")
+    )
+    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    return weight.new_empty(0, device=weight.device if device is None else device)
+
+
+def _summarize(obstacles: Mapping[str, str | None]) -> FastPath:
+    if not obstacles:
+        return FastPath(False, "the model has none that rotates")
+    blocked = [path for path, obstacle in obstacles.items() if obstacle]
+    if not blocked:
+        return FastPath(True)
+    return FastPath(
+        False, f"in {len(blocked)} of {len(obstacles)} layers, first {blocked[0]}: {obstacles[blocked[0]]}"
+    )

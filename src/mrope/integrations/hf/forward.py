@@ -1,0 +1,118 @@
+"""The forward pass of a patched model: its entrance reads the `Call`, and its decoder acts on it."""
+
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from mrope.integrations.hf import position_cache
+from mrope.integrations.hf.attention import TextAttention, why_masked
+from mrope.integrations.hf.call import Call, cache_in, read_call
+from mrope.integrations.hf.media import Inputs
+from mrope.integrations.hf.media_positions import Margins
+from mrope.integrations.hf.overrides import Override, by_name
+from mrope.integrations.hf.segments import Segments, lengths_from_counts
+from mrope.integrations.hf.state import Patch
+
+
+class Entrance(Override):
+    """The model that joins the tower to the decoder. Trainers that fuse the loss call it past the head."""
+
+    _mrope: Patch
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs, decoder = by_name(self, args, kwargs), getattr(self, self._mrope.decoder_name)
+        call = read_call(self._mrope, decoder, inputs)
+        if call.deltas is not None:
+            self.rope_deltas = call.deltas  # Only for code that reads it; we never do.
+        if call.margins is not None:
+            _add_margins(inputs, call.margins, decoder)
+        inputs.update(position_ids=call.position_ids, positions=call)
+        return super().forward(**inputs)  # type: ignore[misc]
+
+
+class RopeIndex(Override):
+    _mrope: Patch
+    optional = True
+
+    def get_rope_index(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        given = signature(super().get_rope_index).bind_partial(*args, **kwargs).arguments  # type: ignore[misc]
+        scheme = self._mrope.scheme
+        assert scheme.rule is not None
+        timing = {scheme.rule.timing_key: given.get("second_per_grids")}  # The Omni models' name.
+        positions = scheme.positions(timing | given)
+        return positions.ids, positions.deltas
+
+
+class Decoder(Override):
+    """The stack of text layers. It is the entrance of a model for text alone."""
+
+    _mrope: Patch
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = by_name(self, args, kwargs)
+        is_read = isinstance(inputs.get("positions"), Call)
+        call: Call = inputs.pop("positions") if is_read else read_call(self._mrope, self, inputs)
+        inputs["position_ids"] = call.position_ids
+        if call.margins is not None:
+            _remove_margins(inputs, call.margins)
+        if call.segments is not None:
+            _keep_samples_apart(self, inputs, call.segments)
+        try:
+            outputs = super().forward(**inputs)  # type: ignore[misc]
+        except BaseException:
+            position_cache.mark_interrupted(cache_in(inputs), len(self.layers))
+            raise
+        if call.tokens is not None:
+            for output in outputs if isinstance(outputs, tuple) else outputs.values():
+                if isinstance(output, Cache):
+                    position_cache.write(output, call.tokens, self._mrope.digest)
+        return outputs
+
+
+def _keep_samples_apart(decoder: Any, inputs: Inputs, segments: Segments) -> None:
+    position_ids, device = inputs["position_ids"], segments.sample_ids.device
+    shape = position_ids.shape[-2:]
+    inputs.update(segments=segments, use_cache=False)
+    if inputs.get("attention_mask") is not None:  # The caller's own, built for attention.
+        return
+    if shape[0] == 1 and why_masked(decoder) is None:
+        # With this mask transformers builds none of tokens by tokens.
+        inputs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=device)
+        inputs["segments"] = Segments(segments.lengths, segments.sample_ids, unmasked=True)
+        return
+    attentions = [module for module in decoder.modules() if isinstance(module, TextAttention)]
+    if decoder.config._attn_implementation not in ("sdpa", "eager") or attentions[0]._mrope.unknown:
+        inputs.update(segments.varlen(device))
+    if position_ids.dim() == 2 and not torch.compiler.is_compiling():
+        # transformers begins a sample wherever these ids do not rise by one.
+        rises = torch.nn.functional.pad(position_ids.diff() == 1, (1, 0))
+        if tuple(lengths_from_counts(rises)) != segments.lengths:
+            raise ValueError(
+                "the positions of packed samples must rise by one within each, and by no other step between "
+                f"them, unless attention runs sample by sample; it does not, because {why_masked(decoder)}"
+            )
+
+
+def _add_margins(inputs: Inputs, margins: Margins, decoder: Any) -> None:
+    key = "input_ids" if inputs.get("inputs_embeds") is None else "inputs_embeds"
+    before, after = (margin.clamp(min=0).to(inputs[key].device) for margin in margins)
+    if key == "inputs_embeds":
+        before, after = decoder.embed_tokens(before), decoder.embed_tokens(after)
+    inputs[key] = torch.cat([before, inputs[key], after], dim=1)
+
+
+def _remove_margins(inputs: Inputs, margins: Margins) -> None:
+    rows, width = inputs["inputs_embeds"].shape[:2]
+    kept = slice(margins.before.shape[1], width - margins.after.shape[1])
+    if inputs.get("deepstack_visual_embeds") is not None:
+        columns = inputs["visual_pos_masks"].reshape(rows, width, -1)[..., 0].nonzero()[:, 1]
+        inside = (columns >= kept.start) & (columns < kept.stop)
+        inputs["deepstack_visual_embeds"] = [
+            x[inside.to(x.device)] for x in inputs["deepstack_visual_embeds"]
+        ]
+    for key in ("inputs_embeds", "visual_pos_masks", "ple_input_ids"):
+        if inputs.get(key) is not None and inputs[key].shape[1] == width:
+            inputs[key] = inputs[key][:, kept]

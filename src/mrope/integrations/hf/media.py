@@ -1,0 +1,144 @@
+"""The images, videos and audio among a model's inputs."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mrope.positions.arrays import Array
+from mrope.positions.grids import read_grids
+from mrope.positions.kinds import IMAGE, TEXT, VIDEO, kinds_of_tokens
+from mrope.positions.rule import Rule
+
+Inputs = dict[str, Any]
+TYPES = "mm_token_type_ids"
+ENCODED = "mm_encoder_outputs"
+AUDIO_KEYS = ("input_features", "feature_attention_mask")  # [sounds, bins, frames] and [sounds, frames]
+EXPERT_TYPES = "moe_mm_token_type_ids"  # ERNIE picks its experts for text or for vision by these.
+
+
+class Medium(NamedTuple):
+    """The keys under which processors return one kind of pictures."""
+
+    name: str
+    kind: int
+    pixels: str
+    grids: str
+    timing: tuple[str, ...] = ()
+
+    def encoded(self, inputs: Mapping[str, Any]) -> Any:
+        return (inputs.get(ENCODED) or {}).get(self.name)
+
+    def has_features(self, inputs: Mapping[str, Any]) -> bool:
+        return inputs.get(self.pixels) is not None or self.encoded(inputs) is not None
+
+    def sizes(self, inputs: Mapping[str, Any], rule: Rule) -> Array:
+        """How many placeholders each item takes."""
+        merged = rule.merge_size**2 * (rule.temporal_merge_size if self.kind == VIDEO else 1)
+        sizes: Array = self.read_grids(inputs).prod(1) // merged
+        return sizes
+
+    def read_grids(self, inputs: Mapping[str, Any]) -> Array:
+        grids = inputs.get(self.grids)
+        return np.array([] if grids is None else read_grids(self.grids, grids), np.int64).reshape(-1, 3)
+
+    def placeholder(self, rule: Rule) -> int:
+        """GLM writes each frame of a video with the tokens of an image."""
+        return rule.video_token_id if self.kind == VIDEO and not rule.video_markers else rule.image_token_id
+
+
+_TIMING = ("second_per_grid_ts", "video_second_per_grid")
+MEDIA = (
+    Medium("image", IMAGE, "pixel_values", "image_grid_thw"),
+    Medium("video", VIDEO, "pixel_values_videos", "video_grid_thw", _TIMING),
+)
+
+
+def has_media(inputs: Mapping[str, Any]) -> bool:
+    for medium in MEDIA:
+        if inputs.get(medium.grids) is not None or medium.has_features(inputs):
+            return True
+    if inputs.get(AUDIO_KEYS[0]) is not None:
+        return True
+    return inputs.get(TYPES) is not None and not torch.compiler.is_compiling() and bool(inputs[TYPES].any())
+
+
+def token_kinds(inputs: Mapping[str, Any], rule: Rule, embedding: Any) -> Array:
+    """`mm_token_type_ids` on the host. Where they don't cover the tokens, the placeholders tell the same."""
+    input_ids, embeds, types = inputs.get("input_ids"), inputs.get("inputs_embeds"), inputs.get(TYPES)
+    rows, length = (inputs["input_ids"] if embeds is None else embeds).shape[:2]
+    if input_ids is not None and input_ids.shape != (rows, length):
+        input_ids = None
+    if types is not None and input_ids is None:
+        types = types[:, -length:]
+    if types is None or types.shape != (rows, length):
+        if input_ids is None:
+            input_ids = _find_special_tokens(inputs["inputs_embeds"], rule, embedding)
+        return kinds_of_tokens(input_ids.cpu().numpy(), rule).astype(np.int64)
+    kinds: Array = types.cpu().numpy().astype(np.int64)
+    if embeds is None:
+        check_placeholders(kinds, inputs, rule)
+    return kinds
+
+
+def check_placeholders(kinds: Array, inputs: Mapping[str, Any], rule: Rule) -> None:
+    ids, mask = inputs["input_ids"].cpu().numpy(), inputs.get("attention_mask")
+    wrong = (kinds != TEXT) & (ids != rule.image_token_id) & (ids != rule.video_token_id)
+    wrong &= ids != rule.audio_token_id
+    if wrong.any() and isinstance(mask, Tensor) and mask.dim() == 2:
+        wrong &= mask[:, -ids.shape[1] :].cpu().numpy() != 0
+    if wrong.any():
+        row, index = np.argwhere(wrong)[0]
+        raise ValueError(
+            f"{TYPES} must mark only placeholders as media; got type {kinds[row, index]} for the token "
+            f"{ids[row, index]} in row {row} at index {index}. Are both padded on the same side?"
+        )
+
+
+def _find_special_tokens(embeds: Tensor, rule: Rule, embedding: nn.Module) -> Tensor:
+    """Token ids in which only placeholders and markers are right. The stock model finds them this way too."""
+    special = [rule.image_token_id, rule.video_token_id, rule.audio_token_id, *(rule.video_markers or ())]
+    found = torch.full(embeds.shape[:2], -1, device=embeds.device)
+    for token in special:
+        if token is not None:
+            found[(embeds == embedding(found.new_tensor(token)).to(embeds.device)).all(-1)] = token
+    return found
+
+
+def select_grids(inputs: Inputs, medium: Medium, items: Array) -> None:
+    """Leave in `inputs` the grids and timing of the items with these numbers, in that order."""
+    count = len(inputs[medium.grids])
+    for key in (medium.grids, *medium.timing):
+        if inputs.get(key) is not None and len(inputs[key]) == count:
+            inputs[key] = torch.as_tensor(inputs[key])[torch.from_numpy(items)]
+
+
+def select_items(inputs: Inputs, medium: Medium, items: Array, rule: Rule) -> None:
+    """The same for their pixels or features too."""
+    if inputs.get(medium.pixels) is not None:
+        inputs[medium.pixels] = _select(inputs[medium.pixels], medium.read_grids(inputs).prod(1), items)
+    if medium.encoded(inputs) is not None:
+        encoded, sizes = copy.copy(medium.encoded(inputs)), medium.sizes(inputs, rule)
+        encoded.pooler_output = _select(encoded.pooler_output, sizes, items)
+        if getattr(encoded, "deepstack_features", None) is not None:
+            encoded.deepstack_features = [_select(each, sizes, items) for each in encoded.deepstack_features]
+        inputs[ENCODED] = {**inputs[ENCODED], medium.name: encoded}
+    select_grids(inputs, medium, items)
+
+
+def drop_items(inputs: Inputs, medium: Medium) -> None:
+    for key in (medium.pixels, medium.grids, *medium.timing):
+        inputs.pop(key, None)
+    if medium.encoded(inputs) is not None:
+        inputs[ENCODED] = {name: each for name, each in inputs[ENCODED].items() if name != medium.name}
+
+
+def _select(rows: Any, sizes: Array, items: Array) -> Any:
+    """`rows` are those of all items, in one tensor or in a sequence of them. The result has the same form."""
+    is_joined = isinstance(rows, Tensor)
+    parts = (rows if is_joined else torch.cat(list(rows))).split(sizes.tolist())
+    chosen = tuple(parts[item] for item in items)
+    return torch.cat(chosen) if is_joined else chosen

@@ -1,0 +1,136 @@
+"""`patch` and `unpatch`: changing all the modules of one transformers model, or none."""
+
+import copy
+import warnings
+from typing import Any, TypeVar
+
+from torch import nn
+
+from mrope.integrations.hf import checkpoint, overrides, rotary_embedding
+from mrope.integrations.hf.overrides import Override
+from mrope.integrations.hf.state import Patch
+from mrope.schemes import Scheme, load
+from mrope.schemes.compatibility import check_fit
+from mrope.schemes.families import DECODERS, FAMILIES, TEXT_FAMILIES, THINKERS
+from mrope.schemes.releases import require_transformers
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def patch(model: Model, scheme: Scheme | str | None = None) -> Model:
+    """Put this one model on mrope's positions, angles and fused norm and rotation, and return it.
+
+    It may be inside a wrapper such as PEFT's. Its weights and `state_dict` stay as they are. Without `scheme`
+    it runs the one that its config describes, and the name of a variant stands for that variant of it.
+    Another scheme is written into the config, so that checkpoints hold it.
+    """
+    root = find_root(model)
+    from mrope.integrations.hf.plan import find_parts, plan  # It imports transformers.
+
+    _check_family(root)
+    current, earlier = load(root.config), vars(root).get("_mrope")
+    stock_config = checkpoint.stock_config(root.config)
+    original = earlier.original_scheme if earlier else load(stock_config)
+    wanted = _choose(scheme, current)
+    check_fit(wanted, original, root.config)
+    parts, paths = find_parts(root, original), {x: path for path, x in model.named_modules(prefix="model")}
+    settings = earlier.original_settings if earlier else checkpoint.text_config(stock_config).rope_parameters
+    is_sliding = "sliding_attention" in (getattr(parts.decoder.config, "layer_types", None) or ())
+    state = Patch(
+        scheme=wanted,
+        original_scheme=original,
+        original_settings=copy.deepcopy(settings),
+        decoder_name=parts.decoder_name,
+        audio_start=getattr(parts.head.config, "audio_start_token_id", None),
+        recurrent=bool(parts.recurrent_modules()),
+        window=parts.decoder.config.sliding_window if is_sliding else None,
+    )
+    changes = plan(parts, state)
+    for module, (mixins, _) in changes.items():
+        if not isinstance(module, Override):
+            overrides.check_overridable(paths[module], module, mixins)
+    if not isinstance(scheme, Scheme):
+        for module, spec in parts.rotary_modules(original):
+            if not isinstance(module, Override):
+                rotary_embedding.check_follows_config(paths[module], module, spec)
+
+    with overrides.all_or_nothing([*paths, *checkpoint.configs_within(root.config)]):
+        if wanted != current:
+            checkpoint.write_scheme(model, root, wanted, state)
+        for module, (mixins, context) in changes.items():
+            overrides.override(module, mixins, context)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, its scheme included, and return the model. One that is not patched is left alone."""
+    _check_module(model)
+    patched = {x: path for path, x in model.named_modules(prefix="model") if isinstance(x, Override)}
+    if not patched:
+        return model
+    for module, path in patched.items():
+        overrides.check_restorable(path, module)
+    roots = [root for root in _outermost(model) if isinstance(vars(root).get("_mrope"), Patch)]
+    if any(not isinstance(root, checkpoint.Saving) for root in roots):
+        raise ValueError("model must be the whole one that was patched; got a part of it")
+    changed = [root for root in roots if root._mrope.scheme != root._mrope.original_scheme]
+    if changed:
+        warnings.warn(
+            "the model goes back to its stock scheme, which is wrong for weights trained on another",
+            stacklevel=2,
+        )
+    configs = [config for root in changed for config in checkpoint.configs_within(root.config)]
+    with overrides.all_or_nothing([*model.modules(), *configs]):
+        for root in changed:
+            checkpoint.write_scheme(model, root, root._mrope.original_scheme, root._mrope)
+        for module in patched:
+            overrides.restore(module)
+    return model
+
+
+def find_root(model: nn.Module) -> Any:
+    """The one transformers model that `model` is or wraps."""
+    require_transformers()
+    _check_module(model)
+    found = _outermost(model)
+    if len(found) != 1:
+        raise ValueError(
+            f"model must be or wrap one transformers model; got {type(model).__name__} with {len(found)}"
+        )
+    return found.pop()
+
+
+def _choose(scheme: object, current: Scheme) -> Scheme:
+    if scheme is None:
+        return current
+    if isinstance(scheme, str):
+        return current.variant(scheme)
+    if not isinstance(scheme, Scheme):
+        raise ValueError(
+            "scheme must be a Scheme, such as mrope.load returns, or the name of a variant; "
+            f"got {type(scheme).__name__}"
+        )
+    return scheme
+
+
+def _check_family(root: Any) -> None:
+    name = root.config.model_type
+    # A bare decoder may be a part of a model whose config is out of reach.
+    if name not in {*TEXT_FAMILIES, *FAMILIES, *THINKERS} and not (
+        name in DECODERS and root.base_model is not root
+    ):
+        raise ValueError(
+            f"model must be of the type {', '.join([*TEXT_FAMILIES, *FAMILIES])}; "
+            f"got {name!r} ({type(root).__name__})"
+        )
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model must be a transformers model; got {type(model).__name__}")
+
+
+def _outermost(module: nn.Module) -> set[Any]:
+    if isinstance(module, require_transformers().PreTrainedModel):
+        return {module}
+    return set().union(*map(_outermost, module.children()))

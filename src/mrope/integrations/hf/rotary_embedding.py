@@ -1,0 +1,146 @@
+"""The base path: our exact cos and sin in place of the model's, for the model's own attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mrope.integrations.hf.overrides import Override, stock_class
+from mrope.rotary import Rope, Table
+from mrope.rotary.internals import version_of
+from mrope.schemes import Scheme
+from mrope.spec import Spec
+
+# A model that was cast to bfloat16 has rounded its frequencies by up to half of this.
+_FREQUENCY_TOLERANCE = 2**-7
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """How one rotary module hands out a spec's angles."""
+
+    rope: Rope
+    stays_float32: bool  # The stock module does not round to the model's dtype.
+    table_only: bool  # The model's own attention could not apply this spec, so ours must.
+
+    def embeddings(self, ids: Tensor, like: Tensor) -> tuple[Any, Any]:
+        table = self.rope.table(ids).to(like.device)
+        if self.table_only:
+            return table, table
+        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+            return self._cos_and_sin(table, like.dtype)
+        with torch.inference_mode(False):  # Or the tensors would not count the writes to them.
+            return self._cos_and_sin(table, like.dtype)
+
+    def _cos_and_sin(self, table: Table, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        values = table.values if self.stays_float32 else table.values.to(dtype)
+        join = _side_by_side if self.rope.spec.pairing == "adjacent" else _twice
+        cos, sin = (join(half) for half in values.unbind(-2))
+        return _tag(cos, table, True), _tag(sin, table, False)
+
+
+def _twice(x: Tensor) -> Tensor:
+    return torch.cat([x, x], dim=-1)
+
+
+def _side_by_side(x: Tensor) -> Tensor:
+    return torch.stack([x, x], dim=-1).flatten(-2)
+
+
+def _tag(x: Tensor, table: Table, is_cos: bool) -> Tensor:
+    """The tag stays on this very tensor: whatever a hook slices, casts or moves comes without it."""
+    x._mrope_table = table, is_cos, version_of(x)  # type: ignore[attr-defined]
+    return x
+
+
+def table_behind(position_embeddings: Any) -> Table | None:
+    """The fp32 table that `(cos, sin)` were made from, or None if someone has changed them since."""
+    cos, sin = position_embeddings
+    if isinstance(cos, Table):
+        return cos
+    table = _untouched_table(cos, True)
+    return None if table is None or _untouched_table(sin, False) is None else table
+
+
+def _untouched_table(x: Any, is_cos: bool) -> Table | None:
+    tag = getattr(x, "_mrope_table", None)
+    if tag is None or tag[1] != is_cos:
+        return None
+    return tag[0] if torch.compiler.is_compiling() or tag[2] in (None, version_of(x)) else None
+
+
+def fits_stock_attention(spec: Spec, stock: Spec) -> bool:
+    return not spec.head_axes and (spec.pairing, spec.rotary_dim) == (stock.pairing, stock.rotary_dim)
+
+
+def run_stock(module: Any, spec: Spec, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Ids of one step along each axis in turn, and the stock module's sines for them."""
+    ids = torch.eye(len(spec.axes_read), dtype=torch.long, device=module.inv_freq.device)
+    given = {"t": ids, "hw": ids.T, "thw": ids[:, None]}[spec.axes_read]
+    # Past the instance, whose hooks are not meant for this call.
+    _, sin = stock_class(module).forward(module, ids.new_zeros(1, 1, 1, dtype=dtype), given)
+    return ids, sin.reshape(len(ids), -1)
+
+
+def check_follows_config(path: str, module: Any, spec: Spec) -> None:
+    """Refuse a stock module that rotates otherwise than the config says, since `patch` follows the config."""
+    if module.inv_freq.is_meta:
+        return
+    ids, found = run_stock(module, spec, torch.float32)
+    rotary = Rotary(Rope(spec), stays_float32=True, table_only=False)
+    _, expected = rotary.embeddings(ids.cpu(), torch.empty(0, device="cpu"))
+    # float16 keeps a small frequency only to 2^-25.
+    if found.shape != expected.shape or not torch.allclose(found.cpu(), expected, _FREQUENCY_TOLERANCE, 1e-7):
+        raise ValueError(
+            f"{path} must rotate as the model's config says; got other angles, so the config or inv_freq was "
+            "edited after loading. Say which scheme to run: mrope.patch(model, mrope.load(model.config)) "
+            "takes the config's"
+        )
+
+
+class TextRotary(Override):
+    _mrope: Rotary
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Any, Any]:
+        ids = position_ids
+        if ids.dim() == 2 or len(ids) == 1:  # Text may come with one row that stands for all three axes.
+            ids = ids.expand(3, -1, -1)
+        elif len(ids) == 4:  # In transformers 5.17, Cosmos 3 Edge leaves on the row that counts tokens.
+            ids = ids[1:]
+        return self._mrope.embeddings(ids, x)
+
+
+class VisionRotary(Override):
+    _mrope: Rotary
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Any, Any]:
+        return self._mrope.embeddings(position_ids.to(x.device).T, x)
+
+
+class Tower(Override):
+    _mrope: Scheme
+    optional = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("positions", None)  # Those of the text, which transformers hands to the tower as well.
+        if kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = _patch_ids(self._mrope, args[1] if args[1:] else kwargs.get("grid_thw"))
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+
+class WindowedTower(Override):
+    """Qwen2.5-VL's tower reorders cos and sin into its windows, and the table must follow."""
+
+    def permute_input_for_window_attn(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        permute = super().permute_input_for_window_attn  # type: ignore[misc]
+        table = x if isinstance(x, Table) else _untouched_table(x, True) or _untouched_table(x, False)
+        if table is None:
+            return permute(x, *args, **kwargs)
+        table = Table(permute(table.values, *args, **kwargs).view_as(table.values), table.angles)
+        return table if isinstance(x, Table) else _tag(permute(x, *args, **kwargs), table, x._mrope_table[1])
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _patch_ids(scheme: Scheme, grid_thw: object) -> Tensor:
+    return scheme.vision_ids(grid_thw).T

@@ -1,0 +1,35 @@
+"""What a patched model knows about its patch."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from mrope.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Patch:
+    """It is derived from the model's config, which is the scheme's home, and replaced on each `patch`."""
+
+    scheme: Scheme
+    original_scheme: Scheme  # The one that `unpatch` goes back to, and the settings that give it.
+    original_settings: dict[str, Any]
+    decoder_name: str  # The decoder's attribute in the model that joins it to the tower.
+    audio_start: int | None
+    recurrent: bool  # Some layers carry a state from token to token, so no mask can hide a token from them.
+    window: int | None  # Of the layers with sliding attention.
+    digest: str = field(init=False)  # Caches carry it, so that keys of two schemes are never mixed.
+
+    def __post_init__(self) -> None:
+        document = self.scheme.to_dict() | {"origin": None}  # Equal schemes may differ in that.
+        vars(self)["digest"] = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def patch_of(model: object) -> Patch | None:
+    """The patch of `model` or of the model that it wraps."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    contexts = (vars(module).get("_mrope") for module in modules)
+    return next((context for context in contexts if isinstance(context, Patch)), None)

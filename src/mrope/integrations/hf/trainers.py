@@ -1,0 +1,122 @@
+"""The few places where PEFT, the Trainer and TRL work past the model, and would lose its scheme.
+
+Nothing on a model instance can reach them, so these functions of theirs are wrapped once they are imported.
+The wrappers leave every model and checkpoint alone that is on its stock scheme.
+"""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+import wrapt
+
+from mrope.integrations.hf import checkpoint, loading, position_cache
+from mrope.integrations.hf.patch import patch
+from mrope.integrations.hf.state import patch_of
+from mrope.schemes import Scheme, load
+from mrope.schemes.stored import read_stored
+
+
+class _ModelId(str):
+    """A checkpoint's name, with the scheme of the model that is asked to be copied from it."""
+
+    scheme: Scheme
+
+
+def install() -> None:
+    wrappers = (
+        ("peft.peft_model", "PeftModel.save_pretrained", _save_adapter),
+        ("peft.peft_model", "PeftModel.get_prompt", _place_prefix),
+        ("transformers.trainer", "Trainer.train", _check_resumed),
+        ("trl.trainer.utils", "get_config_model_id", _name_with_scheme),
+        ("trl.trainer.utils", "create_model_from_path", _load_on_scheme),
+    )
+    for module, name, wrapper in wrappers:
+        wrapt.register_post_import_hook(partial(_wrap, name, wrapper), module)
+
+
+def _wrap(name: str, wrapper: Callable[..., Any], module: Any) -> None:
+    try:
+        original = wrapt.resolve_path(module, name)[2]
+    except AttributeError:
+        warnings.warn(
+            f"{module.__name__} has no {name}, so this release can lose the scheme of a patched model",
+            stacklevel=2,
+        )
+        return
+    wrapped = wrapt.wrap_function_wrapper(module, name, wrapper)
+    package = module.__name__.partition(".")[0] + "."
+    for each in [loaded for path, loaded in list(sys.modules.items()) if path.startswith(package)]:
+        if getattr(each, "__dict__", {}).get(name) is original:  # It was imported there by name.
+            setattr(each, name, wrapped)
+
+
+def _save_adapter(save: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    base = model.get_base_model()
+    if not isinstance(base, checkpoint.Saving):
+        return save(*args, **kwargs)
+    with checkpoint.marked_adapters(base, model.peft_config):
+        return save(*args, **kwargs)
+
+
+def _place_prefix(get_prompt: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    """Prefix tuning makes a cache of learned keys, which stand for text at the start."""
+    prompt = get_prompt(*args, **kwargs)
+    if isinstance(model.get_base_model(), checkpoint.Saving) and hasattr(prompt, "layers"):
+        ends = torch.arange(position_cache.length_of(prompt), device=model.device) + 1
+        position_cache.write(
+            prompt, position_cache.text(ends.expand(position_cache.rows_of(prompt), -1)), None
+        )
+    return prompt
+
+
+def _check_resumed(train: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
+    """The Trainer takes only the weights from a checkpoint, for the model that it was given."""
+    folder = args[0] if args else kwargs.get("resume_from_checkpoint")
+    if folder is True:
+        folder = sys.modules["transformers.trainer_utils"].get_last_checkpoint(trainer.args.output_dir)
+    if folder and os.path.isdir(folder):
+        _check_same_scheme(trainer.model, os.fspath(folder))
+    return train(*args, **kwargs)
+
+
+def _check_same_scheme(model: Any, folder: str) -> None:
+    state, adapter = patch_of(model), loading.read_adapter_config(folder, {})
+    document = loading.read_config(folder, {}) if adapter is None else adapter
+    saved = read_stored(document)
+    if saved is None and state is not None and document:
+        saved = load(document) if adapter is None else state.original_scheme
+    if saved is not None and (state is None or saved != state.scheme):
+        differences = "it is not patched" if state is None else "; ".join(saved.differences(state.scheme))
+        raise ValueError(
+            f"the model must be on the scheme of the checkpoint {folder!r} to resume from it; got another "
+            f"({differences}). Patch it as the earlier run did, or get it from "
+            "mrope.integrations.from_pretrained"
+        )
+
+
+def _name_with_scheme(get_name: Any, _: None, args: Any, kwargs: Any) -> Any:
+    """TRL builds a reference model by loading the checkpoint of this name again."""
+    name = _ModelId(get_name(*args, **kwargs))
+    with suppress(ValueError):  # A family that we don't know.
+        name.scheme = load(args[0] if args else kwargs["config"])
+        return name
+    return str(name)
+
+
+def _load_on_scheme(create: Any, _: None, args: Any, kwargs: Any) -> Any:
+    name = args[0] if args else kwargs["model_id"]
+    document = loading.read_config(name, kwargs)
+    scheme = saved = read_stored(document)
+    if isinstance(name, _ModelId):
+        with suppress(ValueError):
+            scheme = None if saved is None and name.scheme == load(document) else name.scheme
+    if saved is not None:
+        kwargs = loading.with_stock_config(loading.find_class(name, document), document, kwargs)
+    model = create(*args, **kwargs)
+    return model if scheme is None else patch(model, scheme)
