@@ -1,18 +1,25 @@
-"""Many generated cases, and inputs too large for CI: `python -m tests.stress`. It needs Linux and 10 GiB."""
+"""Many generated cases, and inputs too large for CI: `python -m tests.stress`. It needs Linux and 10 GiB.
 
+`python -m tests.stress call_sequences --sequences 2000 --seed 1` runs one check, at another size and seed.
+"""
+
+import argparse
 import multiprocessing
+import os
 import re
 import resource
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from random import Random
 
 import torch
 
 import mrope
+from examples import tiny
 from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, exact_pair, make, make_norm
-from tests.stress import cases
+from tests.stress import cases, sequences
 
 CASES_OF_EACH_KIND = 40_000
 GIB = 2**30
@@ -32,6 +39,17 @@ def generated_cases():
                 error.add_note(f"in cases.{kind.__name__}(Random({seed}))")
                 raise
     return {name: dict(count) for name, count in counts.items()}
+
+
+def call_sequences(count, seed, families):
+    """Every core takes one family after another."""
+    check = partial(sequences.run, count=-(-count // len(families)), seed=seed)
+    cores, total = len(os.sched_getaffinity(0)), Counter()
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), torch.set_num_threads, (1,)) as pool:
+        for family, counts in zip(families, pool.map(check, families), strict=True):
+            print(f"  {family}: {counts['sequences']} sequences", flush=True)
+            total += counts
+    return dict(total)
 
 
 def a_query_of_over_4_gib():
@@ -77,13 +95,29 @@ def many_calls_with_flat_memory():
     return f"{growth:+.1f} MiB over 100,000 calls"
 
 
-if __name__ == "__main__":
-    for check in (
-        generated_cases,
-        a_query_of_over_4_gib,
-        ten_million_tokens_under_a_memory_cap,
-        many_calls_with_flat_memory,
-    ):
+def main():
+    checks = {
+        check.__name__: check
+        for check in (
+            generated_cases,
+            call_sequences,
+            a_query_of_over_4_gib,
+            ten_million_tokens_under_a_memory_cap,
+            many_calls_with_flat_memory,
+        )
+    }
+    parser = argparse.ArgumentParser("python -m tests.stress")
+    parser.add_argument("check", nargs="?", choices=checks, help="run only this one")
+    parser.add_argument("--sequences", type=int, default=20_000, help="how many, over all families")
+    parser.add_argument("--seed", type=int, default=0, help="of the sequences")
+    parser.add_argument("--families", nargs="+", choices=tiny.FAMILIES, default=tiny.FAMILIES, metavar="NAME")
+    options = parser.parse_args()
+    checks["call_sequences"] = partial(call_sequences, options.sequences, options.seed, options.families)
+    for name in [options.check] if options.check else checks:
         # A process for each, so that a cap or a peak stays its own.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            print(f"{check.__name__}: {pool.submit(check).result()}", flush=True)
+            print(f"{name}: {pool.submit(checks[name]).result()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+"""The quick part of the sequences in `make stress`."""
+
+import pytest
+
+from examples import tiny
+from tests.stress import sequences
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_after_each_step_every_row_equals_a_fresh_prefill(family):
+    counts = sequences.run(family, count=16, seed=0)
+    assert counts["sequences"] >= 16
+    assert counts["forward"] + counts["generate"] > 0
