@@ -20,6 +20,8 @@ _COMMON_NAMES = """ALL_ATTENTION_FUNCTIONS _attn_implementation attention_dropou
 _TEXT_NAMES = "apply_rotary_pos_emb chunk layer_idx o_proj sigmoid size sliding_window update"
 _VISION_NAMES = """append apply_rotary_pos_emb_vision cat get_max_seqlen is_flash_attention_requested k
     num_heads out_proj permute proj q qkv split tolist unbind unsqueeze v zip"""
+# transformers decorates its functions with those of the other two, such as `no_grad`.
+_OWN_PACKAGES = ("transformers.", "kernels.", "torch.utils.")
 _PROJECTIONS = (("qkv", "proj"), ("q", "k", "v", "proj"), ("q_proj", "k_proj", "v_proj", "out_proj"))
 
 
@@ -102,7 +104,7 @@ def transformers_own(function: Any) -> Any:
     if beneath is not None and (own := transformers_own(beneath)) is not beneath:
         return own
     home = getattr(function, "__globals__", {}).get("__name__", "")  # `wraps` copies `__module__`, not this.
-    return function if home.startswith(("transformers.", "kernels.")) else beneath
+    return function if home.startswith(_OWN_PACKAGES) else beneath
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
