@@ -74,22 +74,42 @@ class Case(Workload):
 
     def liger(self):
         """Liger overwrites q, k and the incoming gradients where their strides allow."""
-        from liger_kernel.ops.rms_norm import LigerRMSNormFunction
         from liger_kernel.ops.rope import LigerRopeFunction
         from liger_kernel.transformers.rope import liger_rotary_pos_emb_vision
 
-        options = (1e-6, 1.0, "gemma") if self.gated else (1e-6, 0.0, "llama")
-
         def rotate(q, k):
-            if self.weights:
-                q = LigerRMSNormFunction.apply(q, self.weights[0], *options)
-                k = LigerRMSNormFunction.apply(k, self.weights[1], *options)
             if self.vision:
                 return liger_rotary_pos_emb_vision(q, k, self.cos, self.sin)
             q, k = LigerRopeFunction.apply(q.transpose(1, 2), k.transpose(1, 2), self.cos, self.sin)
             return q.transpose(1, 2), k.transpose(1, 2)
 
-        return rotate
+        return self.after_liger_norm(rotate)
+
+    def liger_strided(self):
+        """Liger's closest kernel to ours: one launch, any strides, new outputs and an fp32 table."""
+        from liger_kernel.ops.rope import LigerStridedRopeFunction
+
+        width = self.spec.rotary_dim
+        cos, sin = (
+            x.view(self.tokens, width)[:, : width // 2].contiguous() for x in self.tables(torch.float32)
+        )
+
+        def rotate(q, k):
+            if self.vision:
+                q, k = LigerStridedRopeFunction.apply(q[None], k[None], cos, sin, width, 1)
+                return q.squeeze(0), k.squeeze(0)
+            return LigerStridedRopeFunction.apply(q, k, cos, sin, width, 1)
+
+        return self.after_liger_norm(rotate)
+
+    def after_liger_norm(self, rotate):
+        from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+        if not self.weights:
+            return rotate
+        norm, (q_weight, k_weight) = LigerRMSNormFunction.apply, self.weights
+        options = (1e-6, 1.0, "gemma") if self.gated else (1e-6, 0.0, "llama")
+        return lambda q, k: rotate(norm(q, q_weight, *options), norm(k, k_weight, *options))
 
     def copy(self):
         """The floor: one `copy_` of as many bytes as q and k hold."""

@@ -5,15 +5,15 @@ import itertools
 import statistics
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
-import onnxruntime
 import torch
 from matplotlib.figure import Figure
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.contenders import SHAPES, Case, Cell
-from benchmarks.timing import markdown_table, race
+from benchmarks.timing import equalize_memory, markdown_table, race
 from mrope import Rope
 
 TEXT_SHAPES = ("Qwen3-VL-8B", "Qwen2.5-VL-7B")
@@ -37,12 +37,12 @@ def against_pytorch(shapes, lengths):
             case = Case(cell, "cpu")
             times = race({name: case.work(getattr(case, name)()) for name in ("mrope", "eager", "compiled")})
             ratios.append(min(times["eager"], times["compiled"]) / times["mrope"])
-            rows[-1].append(f"{ratios[-1]:.1f}x ({times['mrope'] * 1e6:,.0f} µs)")
+            rows[-1].append(f"{ratios[-1]:.1f}x ({times['mrope'] * 1e6:,.{int(cell.tokens == 1)}f} µs)")
         print(*rows[-1], sep="  ", file=sys.stderr)
-    print("Speed-up over the faster of eager and compiled, and our time. Target: 2x each, 4x on average.\n")
+    print("Speed-up over the faster of eager and compiled, and our time. Target: 2.2x each, 4x on average.\n")
     print(markdown_table(["Shape", "dtype", "Work", *(f"{n:,}" for n in lengths)], rows))
-    mean, short = statistics.geometric_mean(ratios), sum(ratio < 2 for ratio in ratios)
-    print(f"\nGeometric mean {mean:.1f}x, lowest {min(ratios):.2f}x, {short} of {len(ratios)} under 2x.\n")
+    mean, short = statistics.geometric_mean(ratios), sum(ratio < 2.2 for ratio in ratios)
+    print(f"\nGeometric mean {mean:.2f}x, lowest {min(ratios):.2f}x, {short} of {len(ratios)} under 2.2x.\n")
     return [ratios[column :: len(lengths)] for column in range(len(lengths))]
 
 
@@ -60,6 +60,8 @@ def chart(lengths, columns, path):
 
 def onnx_runtime(case):
     """Its operator on q and on k, with inputs and outputs bound beforehand so that nothing is allocated."""
+    import onnxruntime
+
     spec = case.spec
     rows = max(int(case.ids.max()) + 1, case.cell.tokens)  # it refuses a cache shorter than the sequence
     angles = torch.arange(rows)[:, None] * torch.tensor(spec.frequencies, dtype=torch.float64)
@@ -108,7 +110,8 @@ def in_place(lengths):
         case = Case(Cell(shape, tokens, DTYPES[dtype]), "cpu")
         times = race({"mrope": case.work(case.mrope(inplace=True)), "copy": case.copy()})
         # Timed apart: each runtime's threads spin for a while after its turn, and would slow the other's.
-        onnx = race({"onnx": case.work(onnx_runtime(case))})["onnx"] if dtype == "fp32" else None
+        has_peer = dtype == "fp32" and find_spec("onnxruntime")
+        onnx = race({"onnx": case.work(onnx_runtime(case))})["onnx"] if has_peer else None
         ours = times["mrope"]
         rows.append(
             [
@@ -127,6 +130,17 @@ def in_place(lengths):
         ),
         "\n",
     )
+
+
+def beside_a_copy():
+    rows = []
+    for shape in TEXT_SHAPES:
+        case = Case(Cell(shape, 2048, torch.bfloat16, normed=True), "cpu")
+        times = race({"mrope": case.work(case.mrope()), "copy": case.copy()}, 3)
+        ratio = times["mrope"] / times["copy"]
+        rows.append([shape, *(f"{seconds * 1e6:,.0f}" for seconds in times.values()), f"{ratio:.2f}"])
+    print("Norm + rotate of 2,048 tokens in bf16. Target: at most 1.5 of the time of copy_.\n")
+    print(markdown_table(["Shape", "µs", "copy_, µs", "Time / copy_"], rows), "\n")
 
 
 def kept_for_backward():
@@ -166,13 +180,21 @@ def main():
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=[*TEXT_SHAPES, "vision 72"])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 256, 2048, 16_384])
     parser.add_argument("--plot", help="a picture of the speed-ups goes here")
+    parser.add_argument(
+        "--default-allocator", action="store_true", help="time that table alone, with our pool"
+    )
     arguments = parser.parse_args()
+    if not arguments.default_allocator:
+        equalize_memory()
     kernel = Rope(SHAPES["vision 72"][0]).kernel(torch.ones(1))
     print(f"{kernel} kernel, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
     if arguments.shapes:
         columns = against_pytorch(arguments.shapes, arguments.tokens)
         if arguments.plot:
             chart(arguments.tokens, columns, arguments.plot)
+    if arguments.default_allocator:
+        return
+    beside_a_copy()
     in_place(arguments.tokens)
     kept_for_backward()
     start_up()

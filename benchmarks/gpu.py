@@ -14,7 +14,7 @@ import torch._inductor.config
 from benchmarks.contenders import SHAPES, Case, Cell
 from benchmarks.timing import markdown_table, race
 
-PEERS = ("eager", "compiled", "liger")
+PEERS = ("eager", "compiled", "liger", "liger_strided")
 WORK = [(shape, shape.startswith("Qwen3.5")) for shape in SHAPES]
 WORK.insert(1, ("Qwen3-VL-8B", True))
 CELLS = [
@@ -109,7 +109,7 @@ def main():
     results = [measure(cell) for cell in CELLS]
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(json.dumps({"machine": machine, "results": results}, indent=1))
-    ratios = "speed-up over eager / compiled / Liger"
+    ratios = "speed-up over eager / compiled / Liger / Liger's strided"
     header = ["Shape", "Work", "Tokens", "Call, µs", ratios, "Graph, µs", ratios, "Share of copy bandwidth"]
     table = f"{machine}\n\n{markdown_table(header, map(row, results))}\n"
     target.with_suffix(".md").write_text(table, encoding="utf-8")

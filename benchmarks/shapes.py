@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.timing import markdown_table, race
+from benchmarks.timing import equalize_memory, markdown_table, race
 from mrope import QKNorm, Rope, Spec
 from mrope.analysis.workload import Workload, work_name
 
@@ -38,7 +38,7 @@ SHAPES = {
     "width 256": Shape(Spec.interleaved(256, (48, 40, 40))),
     "fp16": Shape(dtype=torch.float16),
     "adjacent pairs": Shape(Spec.chunked(128, (16, 24, 24), pairing="adjacent")),
-    "a quarter of 256 turns, beside a gate": Shape(
+    "Qwen3.5 shape: 64 of 256 channels rotate": Shape(
         Spec.interleaved(256, (11, 11, 10), rotary_dim=64), form="gated"
     ),
     "heads first": Shape(form="heads first"),
@@ -91,6 +91,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, help="draw 16 shapes at random instead")
     seed = parser.parse_args().seed
+    equalize_memory()
     shapes = SHAPES if seed is None else dict(map(draw, [Random(seed)] * 16))
     results = {name: measure(shape) for name, shape in shapes.items()}
     rows = [[name, f"{ratio:.1f}x", f"{copies:.1f}"] for name, (ratio, copies) in results.items()]

@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 from importlib.util import find_spec
 
 import numpy as np
@@ -23,7 +24,7 @@ def triton_installed():
 def fresh_plans(monkeypatch):
     """For a test that changes which backend serves a device."""
     monkeypatch.setattr(eager, "_plans", {})
-    monkeypatch.setattr(eager, "_latest", {})
+    monkeypatch.setattr(eager, "_latest", defaultdict(dict))
     monkeypatch.setattr(kernels, "_given_up", set())
 
 

@@ -87,6 +87,26 @@ def test_a_long_call_leaves_no_trace_in_a_short_one(device, name):
     assert rope(q[:, :0], k[:, :0], ids[..., :0])[0].shape == (2, 0, 4, 16)
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        Spec.cyclic(190, rotary_dim=108),
+        Spec.cyclic(90, rotary_dim=42, pairing="adjacent"),
+        Spec.by_head(80, "hw"),
+    ],
+    ids=["ragged", "ragged-adjacent", "by-head"],
+)
+def test_bfloat16_at_widths_that_fill_no_whole_vector(device, spec):
+    check_both_passes(Rope(spec), spec, *make(spec, device, torch.bfloat16), make_norm(spec, device))
+
+
+@pytest.mark.parametrize(
+    "spec", [Spec.axial(80, pairing="adjacent"), Spec.by_head(72, "hw")], ids=["adjacent", "by-head"]
+)
+def test_heads_that_a_gpu_cuts_into_parts(device, spec):
+    check_both_passes(Rope(spec), spec, *make(spec, device, tokens=(3, 47)))
+
+
 def test_float32_weights_beside_bfloat16_activations(device):
     check_both_passes(Rope(SMALL), SMALL, *make(SMALL, device, torch.bfloat16), make_norm(SMALL, device))
 

@@ -14,9 +14,18 @@ from llvmlite import binding as llvm
 from torch.utils.data import DataLoader
 
 import mrope
-from mrope import Rope
-from mrope.rotary.kernels.cpu import compiler, loops, simd, threads
-from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, exact_pair, make, make_norm
+from mrope import Rope, Spec
+from mrope.rotary.kernels import cpu
+from mrope.rotary.kernels.cpu import channels, compiler, loops, threads
+from tests.rotary.oracle import (
+    DTYPES,
+    QWEN3_VL,
+    assert_rounded_once,
+    check_both_passes,
+    exact_pair,
+    make,
+    make_norm,
+)
 
 rope = Rope(QWEN3_VL)
 CHECK = """
@@ -71,6 +80,31 @@ def test_the_thread_count_is_followed_kept_and_changes_no_bit(set_threads, monke
     assert all(torch.equal(a, b) for other in results[1:] for a, b in zip(results[0], other, strict=True))
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("spec", [QWEN3_VL, Spec.axial(72), Spec.cyclic(22, rotary_dim=18)], ids=repr)
+def test_stores_that_bypass_the_caches(set_threads, monkeypatch, fresh_plans, spec, dtype):
+    set_threads(2)
+    monkeypatch.setattr(cpu, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(cpu, "_PREFETCHED_BYTES", 0)
+    check_both_passes(
+        Rope(spec), spec, *make(spec, dtype=dtype, tokens=(2, 301)), make_norm(spec, dtype=dtype)
+    )
+
+
+@pytest.mark.parametrize("zeros", [False, True], ids=["without zeros", "with zeros"])
+def test_every_bfloat16_is_rounded_as_torch_rounds_it(zeros):
+    """A head that holds a zero is rounded by other code, on a processor with bfloat16 instructions."""
+    spec = Spec.axial(72)
+    tops = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    bits = (tops[:, None] + torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)).flatten()
+    cos = bits.view(torch.float32).repeat(3).view(-1, 36)
+    cos[:, 7] = 0 if zeros else 1
+    table = mrope.Table(torch.stack((cos, torch.zeros_like(cos)), 1), Rope(spec).table(bits[:2, None]).angles)
+    ones = torch.ones(len(cos), 1, 72, dtype=torch.bfloat16)
+    result, _ = Rope(spec)(ones, ones, table)
+    torch.testing.assert_close(result[:, 0], cos.tile(2).bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_several_threads_share_one_rope(set_threads):
     set_threads(2)
     norm = make_norm(QWEN3_VL)
@@ -123,8 +157,9 @@ def test_processes_that_fill_a_cold_cache_at_once(tmp_path):
     assert run("DTYPES[:2]") == (3, 3)
 
 
-@pytest.mark.parametrize("kind", [simd.FLOAT32, simd.BFLOAT16, simd.FLOAT16])
-def test_the_kernel_lowers_to_vector_code_for_aarch64(kind):
+@pytest.mark.parametrize("kind", [channels.FLOAT32, channels.BFLOAT16, channels.FLOAT16])
+def test_the_kernel_lowers_to_vector_code_for_aarch64(kind, monkeypatch):
+    monkeypatch.setattr(channels, "has_bfloat16_instructions", lambda: False)
     kernel = compiler._compile(loops.rotate(kind, kind, 32, 16, False, True, False, 0, 1), cache=False)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -154,7 +154,7 @@ def test_opcheck_of_the_table(real_device):
 
 
 def test_eager_calls_bypass_the_operators(real_device, monkeypatch):
-    for name in ("rotate", "tabulate"):
+    for name in ("run", "tabulate"):
         monkeypatch.delattr(operators, name)
     check_both_passes(rope, SMALL, *make(SMALL, real_device), make_norm(SMALL, real_device))
 

@@ -1,6 +1,7 @@
 """Running on real memory. A call is checked and planned once per signature, so that repeats only launch."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -26,7 +27,7 @@ from mrope.rotary.memory import WriteGuard, check_backed, extents_of, is_plain
 _MAX_PLANS = 1024
 _plans: dict[tuple[object, ...], "Plan"] = {}
 # A model's layers repeat one call, and comparing with the last is quicker than building a key.
-_latest: dict[Options, "Plan"] = {}
+_latest: dict[type[Inputs], dict[Options, "Plan"]] = defaultdict(dict)
 
 
 class Plan:
@@ -36,10 +37,13 @@ class Plan:
         check_rotation(inputs, options)
         self.operation, self.options, self.inplace = type(inputs), options, inplace
         self.matches = internals.make_matcher(inputs)
+        self.requires_grad = any(x.requires_grad for x in inputs)
         self.plain = all(map(is_plain, inputs))
-        self.guard = WriteGuard(inputs) if inplace and self.plain else None
+        if inplace and self.plain:
+            self.check_writable = WriteGuard(inputs).check
         self._extents = extents_of(inputs, [name_of(field) for field in inputs._fields])
         self._launch: Launch | None = None
+        self._new_weight_grad: Callable[[], Tensor] | None = None
         self._needs_copies = self.has_launch = False
         backend = _select_backend(inputs) if self.plain else None
         if backend is None:
@@ -60,38 +64,45 @@ class Plan:
         largest = max(x.numel() * x.itemsize for x in outputs)
         self._new_q, self._new_k = (_allocator_like(x, q.device, largest) for x in outputs)
 
-    def run(self, inputs: Inputs) -> Tensors:
-        """Compute the results of plain tensors, unseen by autograd."""
+    def run(self, inputs: Tensors) -> Tensors:
+        """Compute the results of plain tensors, unseen by autograd. They are in the operation's order."""
         check_backed(inputs, self._extents)
         launch = self._launch
         if launch is None:
-            return self._run_indirectly(inputs)
-        if self.inplace:
-            launch(inputs, inputs.q, inputs.k)
-            return inputs.q, inputs.k
-        q, k = self._new_q(), self._new_k()
-        if self.operation is not NormBackward:
-            launch(inputs, q, k)
-            return q, k
-        results = q, k, self._new_weight_grad(), self._new_weight_grad()
-        launch(inputs, *results)
-        return results
+            return self._run_indirectly(self.operation(*inputs))
+        outputs = inputs[:2] if self.inplace else (self._new_q(), self._new_k())
+        if self._new_weight_grad:
+            outputs += (self._new_weight_grad(), self._new_weight_grad())
+        launch(inputs, outputs)
+        return outputs
 
     def _run_indirectly(self, inputs: Inputs) -> Tensors:
         if self._needs_copies:  # Kernels need each head's channels side by side.
-            copies = self.operation(*(x.clone(memory_format=torch.contiguous_format) for x in inputs))
-            results = plan_for(copies, self.options, False).run(copies)
+            copies = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
+            results = plan_for(self.operation, copies, self.options, False).run(copies)
         else:
             results = reference.run(inputs, self.options, direct=True)
         return (inputs.q.copy_(results[0]), inputs.k.copy_(results[1])) if self.inplace else results
 
 
-def plan_for(inputs: Inputs, options: Options, inplace: bool) -> Plan:
+def plan_for(operation: type[Inputs], tensors: Tensors, options: Options, inplace: bool) -> Plan:
     try:
-        plan = _latest.get(options)
-        if plan and plan.operation is type(inputs) and plan.inplace is inplace and plan.matches(*inputs):
+        plan = _latest[operation][options]
+        if plan.inplace is inplace and plan.matches(*tensors):
             return plan
-        signatures = [(is_plain(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in inputs]
+    except (KeyError, TypeError):
+        pass
+    plan = _find_plan(operation(*tensors), options, inplace)
+    if plan.plain:
+        _latest[operation][options] = plan
+    return plan
+
+
+def _find_plan(inputs: Inputs, options: Options, inplace: bool) -> Plan:
+    try:
+        signatures = [
+            (is_plain(x), x.shape, x.stride(), x.dtype, x.device, x.is_neg(), x.requires_grad) for x in inputs
+        ]
         key = options, inplace, *signatures
         plan = _plans.get(key)
     except (AttributeError, RuntimeError, TypeError):
@@ -102,10 +113,8 @@ def plan_for(inputs: Inputs, options: Options, inplace: bool) -> Plan:
             _plans.clear()
             _latest.clear()
         plan = _plans[key] = Plan(inputs, options, inplace)
-    elif not plan.matches(*inputs):  # It is stricter than the key: it also tells grad modes apart.
+    elif not plan.matches(*inputs):  # It is stricter than the key: it also tells autocast modes apart.
         plan.matches = internals.make_matcher(inputs)
-    if plan.plain:
-        _latest[options] = plan
     return plan
 
 

@@ -5,6 +5,7 @@ Each has a fallback that is slower and gives the same results, for a release in 
 
 import ctypes
 import importlib
+import operator
 import platform
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,6 +53,9 @@ def make_matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     That covers class, dtype, device, shape, strides and dispatch keys. The fallback never finds a match.
     """
+    if len({id(x) for x in tensors}) < len(tensors):  # One guard would refuse a tensor that comes twice.
+        each = [make_matcher([x]) for x in tensors]
+        return lambda *others: all(map(operator.call, each, others))
     try:
         sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
         return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]

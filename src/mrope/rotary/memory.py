@@ -62,6 +62,7 @@ class WriteGuard:
                     f"inplace=True needs each element of {name} at its own address; "
                     f"got shape {tuple(x.shape)} with strides {x.stride()}"
                 )
+        self._fields = inputs._fields
         self._spans = [span(x) for x in inputs]
         self._footprints = [
             (tuple(x.shape), tuple(s * x.itemsize for s in x.stride()), x.itemsize) for x in inputs
@@ -69,14 +70,14 @@ class WriteGuard:
         filled = [index for index, size in enumerate(self._spans) if size]
         self._pairs = [(a, b) for a in filled for b in filled if a < min(b, 2)]
 
-    def check(self, inputs: Inputs) -> None:
+    def check(self, inputs: Tensors) -> None:
         starts = [x.data_ptr() for x in inputs]
         for a, b in self._pairs:
             gap = starts[b] - starts[a]
             if -self._spans[b] < gap < self._spans[a] and _overlap(
                 self._footprints[a], self._footprints[b], gap
             ):
-                first, second = name_of(inputs._fields[a]), name_of(inputs._fields[b])
+                first, second = name_of(self._fields[a]), name_of(self._fields[b])
                 raise ValueError(f"inplace=True needs {first} and {second} not to overlap in memory")
 
 

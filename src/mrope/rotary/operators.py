@@ -39,16 +39,14 @@ def tabulate(ids: Tensor, encoded: str) -> Tensor:
     return torch.ops.mrope.tabulate.default(ids, encoded)  # type: ignore[no-any-return]
 
 
-def rotate(inputs: Forward, options: Options) -> Tensors:
+def run(inputs: Inputs, options: Options) -> Tensors:
+    if isinstance(inputs, NormBackward):
+        return tuple(torch.ops.mrope.norm_backward.default(*inputs, *options))
     no_weights = (None, None) if isinstance(inputs, Rotate) else ()
     return tuple(torch.ops.mrope.rotate.default(*inputs, *no_weights, *options))
 
 
-def norm_backward(inputs: NormBackward, options: Options) -> Tensors:
-    return tuple(torch.ops.mrope.norm_backward.default(*inputs, *options))
-
-
-def pays_to_rotate(inputs: Inputs) -> bool:
+def pays_to_run(inputs: Inputs) -> bool:
     """Whether there is a kernel, and it gains more than it loses by being opaque to the compiler."""
     q, k = inputs.q, inputs.k
     return not _is_compiled_small(q.numel() + k.numel(), _FUSED_ELEMENTS) and _has_kernel(q.device, q.dtype)
@@ -63,7 +61,8 @@ def register_autograd(save: Callable[..., None], backward: Callable[..., tuple[T
     """Give `rotate` the backward pass of eager calls."""
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        save(ctx, *_read_forward(*inputs), output)
+        tensors, options = _read_forward(*inputs)
+        save(ctx, options, output, *tensors)
 
     def differentiate(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
         return *backward(ctx, q_grad, k_grad), *[None] * len(Options._fields)
@@ -101,7 +100,7 @@ def _read_backward(*arguments: Any) -> tuple[NormBackward, Options]:
 
 
 def _run(inputs: Inputs, options: Options) -> Tensors:
-    plan = eager.plan_for(inputs, options, False)
+    plan = eager.plan_for(type(inputs), inputs, options, False)
     if plan.has_launch:
         return plan.run(inputs)
     results = plan.run(inputs) if plan.plain else reference.run(inputs, options)

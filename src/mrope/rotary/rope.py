@@ -105,15 +105,12 @@ class Rope(nn.Module):
             raise ValueError("table was made for another spec; make it with this Rope's table(ids)")
         options = self._heads_first_options if heads_first else self._options
         if norm is None:
-            return dispatch.rotate(Rotate(q, k, values), options, inplace)  # type: ignore[return-value]
+            return dispatch.rotate(Rotate, (q, k, values), options, inplace)  # type: ignore[return-value]
         if not isinstance(norm, QKNorm):
             raise ValueError(f"norm must be a QKNorm or None; got {type(norm).__name__}")
-        q_weight, k_weight, eps, offset = norm
-        options = Options(
-            options.head_dim, options.adjacent, options.head_axes, heads_first, False, eps, offset
-        )
-        inputs = NormRotate(q, k, values, q_weight, k_weight)
-        return dispatch.rotate(inputs, options, inplace)  # type: ignore[return-value]
+        tensors = q, k, values, norm.q_weight, norm.k_weight
+        options = options.with_norm(norm.eps, norm.offset)
+        return dispatch.rotate(NormRotate, tensors, options, inplace)  # type: ignore[return-value]
 
     def shift(self, k: Tensor, offset: Tensor, heads_first: bool = False) -> Tensor:
         """Move rotated keys by `offset` steps, given like ids. The amplitude is not applied again."""

@@ -27,7 +27,7 @@ def tabulate(ids: Tensor, encoded: str, tabulate_local: Callable[[Tensor], Tenso
 
 
 def rotate(
-    inputs: Forward, options: Options, rotate_local: Callable[[Forward], Tensors]
+    inputs: Forward, options: Options, rotate_local: Callable[[Tensors], Tensors]
 ) -> tuple[Tensor, Tensor]:
     q, k = inputs.q, inputs.k
     if not (isinstance(q, DTensor) and isinstance(k, DTensor) and q.device_mesh == k.device_mesh):
@@ -46,7 +46,7 @@ def rotate(
         # A rank that holds some of the heads or tokens finds its part of the weight's gradient.
         partial = [Partial() if placement.is_shard() else placement for placement in x.placements]
         local.append(_place(weight, mesh, [Replicate()] * mesh.ndim).to_local(grad_placements=partial))
-    q_out, k_out = rotate_local(type(inputs)(*local))
+    q_out, k_out = rotate_local(tuple(local))
     return _assemble(q_out, mesh, list(q.placements), q), _assemble(k_out, mesh, list(k.placements), k)
 
 

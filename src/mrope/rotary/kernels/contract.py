@@ -45,8 +45,8 @@ class NormBackward(NamedTuple):
 
 Forward = Rotate | NormRotate
 Inputs = Rotate | NormRotate | NormBackward
-# launch(inputs, *outputs)
-Launch = Callable[..., object]
+# launch(inputs, outputs), with the inputs in the order of their operation's fields.
+Launch = Callable[[Tensors, Tensors], None]
 
 
 class Options(NamedTuple):
@@ -62,6 +62,9 @@ class Options(NamedTuple):
 
     def inverted(self) -> "Options":
         return Options(self.head_dim, self.adjacent, self.head_axes, self.heads_first, not self.inverse)
+
+    def with_norm(self, eps: float, offset: float) -> "Options":
+        return Options(self.head_dim, self.adjacent, self.head_axes, self.heads_first, False, eps, offset)
 
     def runs(self) -> tuple[int, ...]:
         """Where each run of KV heads starts, and where the last ends. (0, 1) takes all heads as one."""

@@ -47,8 +47,9 @@ def _norm_backward(
     scale, gain = _inverse_rms(heads, options), weight.to(heads.dtype) + options.offset
     unit = heads * scale
     weight_grad = (grad * unit).reshape(-1, options.head_dim).sum(0)
-    gained = grad * gain
-    x_grad = scale * torch.addcmul(gained, unit, (gained * unit).mean(-1, keepdim=True), value=-1)
+    grad = grad.mul_(gain) if direct else grad * gain
+    along = (grad * unit).mean(-1, keepdim=True)
+    x_grad = torch.addcmul(grad, unit, along, value=-1, out=grad if direct else None) * scale
     return _narrow(x_grad, x), weight_grad.to(weight.dtype)
 
 

@@ -4,12 +4,13 @@ import ctypes
 import hashlib
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
 
 from mrope.rotary.internals import numba_target
-from mrope.rotary.kernels.cpu import loops, simd
+from mrope.rotary.kernels.cpu import channels, loops, simd
 
 CFunction = Callable[[bytes], None]
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
@@ -22,10 +23,8 @@ def compile_variant(make_source: Callable[..., loops.Source], *constants: int) -
     source = make_source(*constants)
     # Numba names cache files and symbols after the function, and watches only the file that defines it.
     # Under one name, two processes that saved different variants at once could each load the other's.
-    with open(simd.__file__, "rb") as helpers:
-        identity = hashlib.sha256(helpers.read() + repr((constants, numba_target())).encode()).hexdigest()[
-            :24
-        ]
+    helpers = b"".join(Path(str(module.__file__)).read_bytes() for module in (simd, channels))
+    identity = hashlib.sha256(helpers + repr((constants, numba_target())).encode()).hexdigest()[:24]
     source.__name__ = source.__qualname__ = f"{make_source.__name__}_{identity}"
     try:
         compiled = _compile(source, cache=True)

@@ -4,6 +4,7 @@ Each outer function returns the source of one variant; what it closes over is co
 strides are not, so a new length compiles nothing.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,16 +12,26 @@ import numpy as np
 from numba import carray, float32
 from numba.extending import register_jitable
 
-from mrope.rotary.kernels.cpu.simd import (
+from mrope.rotary.kernels.cpu.channels import (
+    ADJACENT,
     BFLOAT16,
+    EVEN_ODD,
     FLOAT32,
+    ITEM_BYTES,
+    PLAIN,
+    finish_stores,
+    load,
+    load_squares,
+    store,
+)
+from mrope.rotary.kernels.cpu.simd import (
+    LANES,
     call,
     join_pairs,
-    load,
     pointer,
     prefetch,
+    scratch,
     split_pairs,
-    store,
     total,
     zeros,
 )
@@ -35,6 +46,7 @@ ROTATE = np.dtype(
         *[("weight_grad", "i8", 2), ("partials", "i8")],
         *[("x_strides", "i8", (2, 3)), ("out_strides", "i8", (2, 3)), ("grad_strides", "i8", (2, 3))],
         *[("heads", "i8", 2), ("tokens", "i8"), ("seq", "i8"), ("table_rows", "i8"), ("blocks", "i8")],
+        *[("prefetches", "i8"), ("streams", "i8")],
         *[("sine_sign", "f8"), ("eps", "f8"), ("offset", "f8")],
     ]
 )
@@ -46,9 +58,11 @@ TABULATE = np.dtype(
         *[("rows", "i8"), ("batch", "i8"), ("seq", "i8"), ("pairs", "i8"), ("amplitude", "f8")],
     ]
 )
-# So many tokens' cos and sin stay in the first-level cache while q and then k use them.
-_TILE = 16
-_CACHE_LINE, _HEADS_AHEAD = 64, 5
+# A tile is so many tokens, whose cos and sin stay in the first-level cache while q and then k use them.
+_TILE, _MOST_STAGED_BYTES = 16, 8192
+_CACHE_LINE, _BYTES_AHEAD = 64, 4096
+# A norm's scale is found so many heads early, so that nothing waits for a sum and a square root.
+_SCALES_AHEAD = 4
 _BATCH, _SEQ, _HEAD = range(3)
 
 
@@ -63,103 +77,129 @@ def _my_range(job: Any, count: int) -> range:
 def rotate(
     kind: int, weight_kind: int, dim: int, pairs: int, adjacent: bool, norm: bool, backward: bool, *runs: int
 ) -> Source:
+    order = ADJACENT if adjacent else EVEN_ODD if kind == BFLOAT16 else PLAIN
+    table_order = PLAIN if adjacent else order
     run_count, kv_heads = len(runs) - 1, runs[-1]
-    row_bytes, head_bytes = 8 * pairs * run_count, dim * (4 if kind == FLOAT32 else 2)
-    # A sum needs no order, and bfloat16 widens in the fewest steps as adjacent pairs.
-    summed_as_pairs, summed_pairs = (True, dim // 2) if kind == BFLOAT16 else (False, 0)
+    row_bytes, head_bytes = 8 * pairs * run_count, dim * ITEM_BYTES[kind]
+    heads_ahead, alignment = max(1, _BYTES_AHEAD // head_bytes), math.gcd(_CACHE_LINE, head_bytes)
+    lanes = -(-pairs // LANES) * LANES
+    staged_row_bytes = 8 * lanes * run_count
+    tile = max(1, min(_TILE, _MOST_STAGED_BYTES // staged_row_bytes))
+    staged_bytes = tile * staged_row_bytes
 
     def kernel(address: int) -> None:
         job = carray(pointer(address), 1, ROTATE)[0]
         sine_sign, eps, offset = float32(job.sine_sign), float32(job.eps), float32(job.offset)
+        prefetches, staged = job.prefetches != 0, scratch(staged_bytes)
+        scales = carray(pointer(scratch(_CACHE_LINE)), _SCALES_AHEAD, np.float32)
 
         def load_head(at: int, kind: int) -> Any:
-            return load(at, kind, dim, pairs, adjacent)
+            return load(at, kind, dim, pairs, order)
+
+        def prefetch_head(at: int) -> None:
+            if prefetches:
+                for line in range(0, head_bytes, _CACHE_LINE):
+                    prefetch(at + line)
 
         def inverse_rms(at: int) -> Any:
-            x = load(at, kind, dim, summed_pairs, summed_as_pairs)
-            return float32(1) / np.sqrt(total(x * x) * float32(1 / dim) + eps)
+            return float32(1) / np.sqrt(total(load_squares(at, kind, dim)) * float32(1 / dim) + eps)
 
-        def rotate_head(x: Any, at: int) -> Any:
-            cos, sin = load(at, FLOAT32, pairs, 0, False), load(at + row_bytes // 2, FLOAT32, pairs, 0, False)
-            if not norm:
-                sin = sin * sine_sign
-            a, b = split_pairs(x, pairs)
-            if backward:
-                return join_pairs(x, a * cos + b * sin, b * cos - a * sin)
-            return join_pairs(x, a * cos - b * sin, b * cos + a * sin)
+        def stage_table(at: int, tokens: int) -> None:
+            """Copy a tile's cos and sin to the stack: signed, in the lanes' order, padded to whole chunks."""
+            for token in range(tokens):
+                # The table is read in bursts, which the processor's own prefetcher misses.
+                for line in range(0, row_bytes if prefetches else 0, _CACHE_LINE):
+                    prefetch(at + (tile + token) * row_bytes + line)
+                for run in range(run_count):
+                    source = at + token * row_bytes + run * 4 * pairs
+                    target = staged + token * staged_row_bytes + run * 8 * lanes
+                    cos = load(source, FLOAT32, pairs, 0, table_order)
+                    sin = load(source + row_bytes // 2, FLOAT32, pairs, 0, table_order) * sine_sign
+                    store(target, cos, FLOAT32, lanes, 0, PLAIN)
+                    store(target + 4 * lanes, sin, FLOAT32, lanes, 0, PLAIN)
 
-        def part_of_table(head: int, group: int) -> int:
-            """How many bytes into a token's cosines this head's own begin."""
+        def rotate_head(x: Any, row_at: int, head: int, group: int) -> Any:
             run = 0
             for later in range(1, run_count):
                 run += head >= runs[later] * group
-            return run * 4 * pairs
-
-        def do_line(length: int, starts: Any, steps: Any, group: int, gain: Any, partial: Any) -> Any:
-            """Do evenly spaced heads, and return `partial` plus theirs of the weight's gradient."""
-            x_at, out_at, grad_at, table_at, head = starts
-            next_scale = inverse_rms(x_at) if norm else float32(1)
-            for index in range(length):
-                x, scale = load_head(x_at, kind), next_scale
-                x_at += steps[0]
-                for offset_in_head in range(0, head_bytes, _CACHE_LINE):
-                    prefetch(x_at + _HEADS_AHEAD * steps[0] + offset_in_head)
-                    prefetch(out_at + _HEADS_AHEAD * steps[1] + offset_in_head)
-                # One head ahead, so that nothing waits for a sum and a square root.
-                if norm and index + 1 < length:
-                    next_scale = inverse_rms(x_at)
-                angles_at = table_at + part_of_table(head + index * steps[4], group)
-                if backward:
-                    grad = rotate_head(load_head(grad_at, kind), angles_at) * scale
-                    partial = partial + grad * x
-                    grad = grad * gain
-                    x = grad - x * (total(grad * x) * scale * float32(1 / dim) * scale)
-                else:
-                    x = rotate_head(x * scale * gain if norm else x, angles_at)
-                store(out_at, x, kind, dim, pairs, adjacent)
-                out_at, grad_at, table_at = out_at + steps[1], grad_at + steps[2], table_at + steps[3]
-            return partial
+            at = row_at + run * 8 * lanes
+            cos, sin = load(at, FLOAT32, lanes, 0, PLAIN), load(at + 4 * lanes, FLOAT32, lanes, 0, PLAIN)
+            a, b = split_pairs(x, pairs)
+            return join_pairs(x, a * cos - b * sin, b * cos + a * sin)
 
         def do_tile(block: int, side: int, batch: int, step: int, tokens: int) -> None:
+            """Do the heads of q or of k, in lines of evenly spaced ones."""
             heads = job.heads[side]
             x = _walk(job.x[side], job.x_strides[side], batch, step)
             out = _walk(job.out[side], job.out_strides[side], batch, step)
             grad = _walk(job.grad[side], job.grad_strides[side], batch, step)
-            table = (job.table + (batch * job.table_rows + step) * row_bytes, row_bytes, 0)
+            table = (staged, staged_row_bytes, 0)
             # Go through memory in order, whether a token's heads or a head's tokens lie together.
             by_token = heads > 1 and (x[_HEAD] < x[_SEQ] or tokens == 1)
             outer, inner, lines, length = (
                 (_SEQ, _HEAD, tokens, heads) if by_token else (_HEAD, _SEQ, heads, tokens)
             )
-            steps = x[inner], out[inner], grad[inner], table[inner], int(by_token)
+            x_step, out_step, grad_step, table_step = x[inner], out[inner], grad[inner], table[inner]
+            # Lines of x may have a gap between them, such as k and v of a packed tensor.
+            gap = x[outer] - length * x_step
+            lines_ahead, left_over = divmod(heads_ahead, length)
+            prefetched = lines_ahead * x[outer] + left_over * x_step
+            streams = job.streams != 0 and (out[0] | out[_SEQ] | out[_HEAD]) % alignment == 0
             gain = load_head(job.weight[side], weight_kind) + offset if norm else zeros(dim, pairs)
-            partial = zeros(dim, pairs)
+            partial, group = zeros(dim, pairs), heads // kv_heads
+
+            ahead_at, left_in_line, done, count = x[0], length, 0, lines * length
+            for first in range(min(_SCALES_AHEAD, count) if norm else 0):
+                scales[first] = inverse_rms(ahead_at)
+                ahead_at, left_in_line = _advance(ahead_at, left_in_line, length, x_step, gap)
             for line in range(lines):
-                starts = (
-                    x[0] + line * x[outer],
-                    out[0] + line * out[outer],
-                    grad[0] + line * grad[outer],
-                    table[0] + line * table[outer],
-                    0 if by_token else line,
-                )
-                if by_token:  # The table is read in bursts, which the processor's own prefetcher misses.
-                    for ahead in range(row_bytes, 2 * row_bytes, _CACHE_LINE):
-                        prefetch(starts[3] + ahead)
-                partial = do_line(length, starts, steps, heads // kv_heads, gain, partial)
+                x_at, out_at = x[0] + line * x[outer], out[0] + line * out[outer]
+                grad_at, table_at = grad[0] + line * grad[outer], table[0] + line * table[outer]
+                for index in range(length):
+                    prefetch_head(x_at + (prefetched if index < length - left_over else prefetched + gap))
+                    slot, head = np.uint64(done % _SCALES_AHEAD), index if by_token else line
+                    scale = scales[slot] if norm else float32(1)
+                    if norm and done + _SCALES_AHEAD < count:
+                        scales[slot] = inverse_rms(ahead_at)
+                        ahead_at, left_in_line = _advance(ahead_at, left_in_line, length, x_step, gap)
+                    value = load_head(x_at, kind)
+                    if backward:
+                        prefetch_head(grad_at + heads_ahead * grad_step)
+                        rotated = rotate_head(load_head(grad_at, kind), table_at, head, group) * scale
+                        partial, gained = partial + rotated * value, rotated * gain
+                        value = gained - value * (total(gained * value) * scale * (float32(1 / dim) * scale))
+                    else:
+                        value = rotate_head(value * scale * gain if norm else value, table_at, head, group)
+                    if streams:
+                        store(out_at, value, kind, dim, pairs, order, alignment)
+                    else:
+                        prefetch_head(out_at + heads_ahead * out_step)
+                        store(out_at, value, kind, dim, pairs, order)
+                    x_at, out_at = x_at + x_step, out_at + out_step
+                    grad_at, table_at, done = grad_at + grad_step, table_at + table_step, done + 1
             if backward:
                 partial_at = job.partials + (2 * block + side) * 4 * dim
-                store(partial_at, load_head(partial_at, FLOAT32) + partial, FLOAT32, dim, pairs, adjacent)
+                store(partial_at, load_head(partial_at, FLOAT32) + partial, FLOAT32, dim, pairs, order)
 
         for block in _my_range(job, job.blocks):
             token, end = job.tokens * block // job.blocks, job.tokens * (block + 1) // job.blocks
             while token < end:
                 batch, step = divmod(token, job.seq)
-                tokens = min(_TILE, end - token, job.seq - step)
+                tokens = min(tile, end - token, job.seq - step)
+                stage_table(job.table + (batch * job.table_rows + step) * row_bytes, tokens)
                 for side in range(2):
                     do_tile(block, side, batch, step, tokens)
                 token += tokens
+        if job.streams:
+            finish_stores()
 
     return kernel
+
+
+@register_jitable(forceinline=True)
+def _advance(address: int, left: int, length: int, step: int, gap: int) -> tuple[int, int]:
+    """The next head's address, and how many heads are left in its line."""
+    return (address + step + gap, length) if left == 1 else (address + step, left - 1)
 
 
 @register_jitable(forceinline=True)
@@ -177,9 +217,9 @@ def reduce_weight_grad(weight_kind: int, dim: int) -> Source:
             gradient = zeros(dim, 0)
             for block in range(job.blocks):
                 gradient = gradient + load(
-                    job.partials + (2 * block + side) * 4 * dim, FLOAT32, dim, 0, False
+                    job.partials + (2 * block + side) * 4 * dim, FLOAT32, dim, 0, PLAIN
                 )
-            store(job.weight_grad[side], gradient, weight_kind, dim, 0, False)
+            store(job.weight_grad[side], gradient, weight_kind, dim, 0, PLAIN)
 
     return kernel
 

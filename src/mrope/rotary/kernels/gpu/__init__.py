@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from mrope.rotary.kernels import angles, reference
-from mrope.rotary.kernels.contract import Inputs, Job, Launch
+from mrope.rotary.kernels.contract import Job, Launch, Tensors
 from mrope.rotary.kernels.gpu import first_use, launches
 
 NAME = "triton"
@@ -22,15 +22,16 @@ def prepare(job: Job) -> Launch:
     launch = launches.prepare(job, variant)
     passed = first_use.passed(job.device, job.dtype, job.weight_dtype, job.inplace, variant)
 
-    def launch_if_checked(inputs: Inputs, *outputs: Tensor) -> None:
+    def launch_if_checked(inputs: Tensors, outputs: Tensors) -> None:
         # Triton also compiles anew for each pattern of addresses that are off its grid.
         unaligned = tuple([x.data_ptr() % launches.VECTOR_BYTES != 0 for x in inputs])
         if unaligned not in passed and first_use.try_rotation(job, variant, unaligned):
             passed.add(unaligned)
         if unaligned in passed:
-            launch(inputs, *outputs)
+            launch(inputs, outputs)
             return
-        for output, result in zip(outputs, reference.run(inputs, job.options, direct=True), strict=True):
+        results = reference.run(job.operation(*inputs), job.options, direct=True)
+        for output, result in zip(outputs, results, strict=True):
             output.copy_(result)
 
     return launch_if_checked

@@ -88,7 +88,7 @@ def _check_rotation(job: Job, variant: launches.Variant, unaligned: tuple[bool, 
             *(_upload(x, job.device, skip) for x, skip in zip(on_host, unaligned, strict=True))
         )
         outputs = (inputs.q, inputs.k) if job.inplace else _blank_like(expected, job.device)
-        launch(inputs, *outputs)
+        launch(inputs, outputs)
         return outputs
 
     _compare(run, expected)

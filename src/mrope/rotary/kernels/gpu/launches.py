@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from mrope.rotary import internals
-from mrope.rotary.kernels.contract import Inputs, Job, Launch, NormBackward, Rotate
+from mrope.rotary.kernels.contract import Job, Launch, Rotate, Tensors
 from mrope.rotary.kernels.gpu import device
 
 VECTOR_BYTES = 16
@@ -104,8 +104,8 @@ def prepare(job: Job, variant: Variant) -> Launch:
     if not job.backward:
         absent = (None,) * (4 if job.operation is Rotate else 2)
 
-        def forward(inputs: Inputs, q_out: Tensor, k_out: Tensor) -> None:
-            rotate(*inputs, *absent, q_out, k_out, None)
+        def forward(inputs: Tensors, outputs: Tensors) -> None:
+            rotate(*inputs, *absent, *outputs, None)
 
         return forward
 
@@ -114,7 +114,8 @@ def prepare(job: Job, variant: Variant) -> Launch:
         programs, variant.q_groups, variant.k_groups, variant.dim, 1024, 8,
     )  # fmt: skip
 
-    def backward(inputs: NormBackward, q_out: Tensor, k_out: Tensor, *weight_grads: Tensor) -> None:
+    def backward(inputs: Tensors, outputs: Tensors) -> None:
+        q_out, k_out, *weight_grads = outputs
         partials = torch.empty(programs, variant.dim, dtype=torch.float32, device=job.device)
         rotate(*inputs, q_out, k_out, partials)
         reduce_weight_grad(partials, *weight_grads)
