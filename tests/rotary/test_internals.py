@@ -5,6 +5,7 @@ import importlib
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from tests.rotary.oracle import (
 )
 
 PRIVATE_NAMES = [
+    ("torch", "_assert_async"),
     ("torch._C", "_len_torch_dispatch_stack"),
     ("torch._C", "_are_functorch_transforms_active"),
     ("torch._C", "_is_tracing"),
@@ -86,6 +88,8 @@ def test_results_stay_right_without_a_private_name(remove, real_device, module, 
     large = [make(QWEN3_VL, real_device, tokens=(1, 1031), heads=(16, 1)) for _ in range(2)]
     for inputs, results in [(inputs, Rope(QWEN3_VL)(*inputs)) for inputs in large]:
         assert_rounded_once([x[:, -3:] for x in results], exact_pair(QWEN3_VL, *last_tokens(*inputs)))
+    with pytest.raises(RuntimeError, match="untrue"):
+        internals.assert_in_graph(torch.tensor(False), "untrue")
     assert internals.has_hooks(rope) == (name == "_has_any_global_hook")
     assert issubclass(torch._dynamo.exc.BackendCompilerFailed, internals.compile_error())
 
@@ -99,6 +103,8 @@ def test_an_object_without_its_private_attributes():
     del module._forward_pre_hooks
     assert internals.has_hooks(module)
     assert not internals.has_no_tensors(object())
+    uncounted = SimpleNamespace(is_inference=lambda: False)
+    assert internals.version_of(uncounted) != internals.version_of(uncounted)
 
 
 def test_this_torch_has_the_names_that_speed_rests_on():

@@ -5,6 +5,7 @@ Each has a fallback that is slower and gives the same results, for a release in 
 
 import ctypes
 import importlib
+import math
 import operator
 import platform
 from collections.abc import Callable, Sequence
@@ -94,11 +95,19 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(_has_global_hooks())
 
 
-def version_of(x: torch.Tensor) -> int | None:
-    """How often `x` was written in place. None if that is not counted, or can't be read in a graph."""
+def version_of(x: Tensor) -> float | None:
+    """How often `x` was written in place, or None where nothing counts that. The fallback equals nothing."""
     if torch.compiler.is_compiling() or x.is_inference():
         return None
-    return getattr(x, "_version", None)
+    return getattr(x, "_version", math.nan)
+
+
+def _assert_on_host(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+assert_in_graph: Callable[[Tensor, str], None] = _find("torch", "_assert_async", _assert_on_host)
 
 
 def compile_error() -> type[Exception]:

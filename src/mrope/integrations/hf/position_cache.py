@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mrope.positions.kinds import TEXT
+from mrope.rotary import internals
 
 PADDING = -1  # Beside the values of mm_token_type_ids.
 UNKNOWN_ID = -1
@@ -94,9 +95,7 @@ def cursor_after(tokens: Tokens, visible: Tensor) -> Cursor:
 
 def check_known(known: Tensor) -> None:
     if torch.compiler.is_compiling():
-        from transformers.utils.import_utils import torch_compilable_check
-
-        torch_compilable_check(known, "the cache's positions are unknown")
+        internals.assert_in_graph(known.all(), "the position after the cache's last token is unknown")
     elif not known.all():
         raise ValueError(
             "the cache must have been filled by a patched model, or come with position_ids; the position "
@@ -145,7 +144,8 @@ def write(cache: Any, tokens: Tokens, digest: str | None) -> None:
     if layer is None or length != length_of(cache):  # A hook has compressed the cache.
         return
     checksums = _checksums(layer.keys, length) if layer.is_compileable else None
-    setattr(layer, _RECORD, _Record(tokens, digest, layer.keys, checksums))
+    # Made anew, since torch.compile in 2.11 can't return a tuple that `_replace` made.
+    setattr(layer, _RECORD, _Record(Tokens(*tokens), digest, layer.keys, checksums))
     setattr(cache.layers[0], _INTERRUPTED, None)
 
 

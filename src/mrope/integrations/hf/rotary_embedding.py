@@ -67,7 +67,8 @@ def _untouched_table(x: Any, is_cos: bool) -> Table | None:
     tag = getattr(x, "_mrope_table", None)
     if tag is None or tag[1] != is_cos:
         return None
-    return tag[0] if torch.compiler.is_compiling() or tag[2] in (None, version_of(x)) else None
+    table, _, version = tag
+    return table if torch.compiler.is_compiling() or version is None or version == version_of(x) else None
 
 
 def fits_stock_attention(spec: Spec, stock: Spec) -> bool:
