@@ -1,7 +1,8 @@
 """How a call runs, forward and backward: on real memory, through an operator, or on the reference."""
 
 import sys
-from functools import partial
+from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from mrope.rotary.checks import check_dense, check_heads, check_rotation
 from mrope.rotary.kernels import angles, reference
 from mrope.rotary.kernels.contract import Forward, Inputs, NormBackward, NormRotate, Options, Rotate, Tensors
 from mrope.rotary.memory import is_plain
+
+_inverted = cache(Options.inverted)
 
 
 def tabulate(ids: Tensor, encoded: str, double: bool) -> Tensor:
@@ -105,27 +108,32 @@ def _overwrite(inputs: Forward, options: Options) -> Tensors:
 
 
 def _save_for_backward(
-    ctx: Any, options: Options, outputs: Tensors, q: Tensor, k: Tensor, table: Tensor, *weights: Tensor
+    ctx: Any, operation: type[Inputs], tensors: Tensors, options: Options, outputs: Tensors
 ) -> None:
-    ctx.options, ctx.normed = options, bool(weights)
-    if weights:
-        ctx.save_for_backward(q, k, table, *weights)
-    else:
+    ctx.operation, ctx.options = operation, options
+    if operation is Rotate:
+        q, k, table = tensors
+        q_weight, k_weight = q, k
         ctx.save_for_backward(table)
-    if q.requires_grad and k.requires_grad:
-        return
+    else:
+        q, k, _, q_weight, k_weight = tensors
+        ctx.save_for_backward(*tensors)
     # A frozen side stays frozen, which spares attention its gradient.
-    sides = zip(outputs, (q, k), weights or (q, k), strict=True)
-    ctx.mark_non_differentiable(*(out for out, x, w in sides if not (x.requires_grad or w.requires_grad)))
+    q_frozen, k_frozen = (
+        not (q.requires_grad or q_weight.requires_grad),
+        not (k.requires_grad or k_weight.requires_grad),
+    )
+    if q_frozen or k_frozen:
+        ctx.mark_non_differentiable(*compress(outputs, (q_frozen, k_frozen)))
 
 
 def _backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of q, k, the table and the two weights, for eager calls and the operator alike."""
-    if ctx.normed:
+    if ctx.operation is NormRotate:
         tensors = (*ctx.saved_tensors, q_grad, k_grad)
         q_grad, k_grad, q_weight_grad, k_weight_grad = _norm_backward(tensors, ctx.options)
         return q_grad, k_grad, None, q_weight_grad, k_weight_grad
-    q_grad, k_grad = rotate(Rotate, (q_grad, k_grad, *ctx.saved_tensors), ctx.options.inverted(), False)
+    q_grad, k_grad = rotate(Rotate, (q_grad, k_grad, *ctx.saved_tensors), _inverted(ctx.options), False)
     return q_grad, k_grad, None, None, None
 
 
@@ -141,7 +149,7 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: eager.Plan, *tensors: Tensor) -> Tensors:
         outputs = plan.run(tensors)
-        _save_for_backward(ctx, plan.options, outputs, *tensors)
+        _save_for_backward(ctx, plan.operation, tensors, plan.options, outputs)
         return outputs
 
     @staticmethod

@@ -62,7 +62,7 @@ def register_autograd(save: Callable[..., None], backward: Callable[..., tuple[T
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         tensors, options = _read_forward(*inputs)
-        save(ctx, options, output, *tensors)
+        save(ctx, type(tensors), tensors, options, output)
 
     def differentiate(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, ...]:
         return *backward(ctx, q_grad, k_grad), *[None] * len(Options._fields)

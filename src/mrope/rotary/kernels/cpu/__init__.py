@@ -18,7 +18,7 @@ _ELEMENTS_PER_BLOCK = 2**15
 _PAIRS_PER_BLOCK = 2**12
 _MAX_BLOCKS = 240
 # Smaller inputs are likely to be in a near cache, where prefetching only costs.
-_PREFETCHED_BYTES = 1 << 20
+_PREFETCHED_BYTES = 4 << 20
 # Outputs this large would not stay in the caches. Writing past them spares reading each line first.
 
 _STREAMED_BYTES = 16 << 20

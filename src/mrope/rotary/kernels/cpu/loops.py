@@ -173,7 +173,6 @@ def rotate(
                     if streams:
                         store(out_at, value, kind, dim, pairs, order, alignment)
                     else:
-                        prefetch_head(out_at + heads_ahead * out_step)
                         store(out_at, value, kind, dim, pairs, order)
                     x_at, out_at = x_at + x_step, out_at + out_step
                     grad_at, table_at, done = grad_at + grad_step, table_at + table_step, done + 1
@@ -181,8 +180,11 @@ def rotate(
                 partial_at = job.partials + (2 * block + side) * 4 * dim
                 store(partial_at, load_head(partial_at, FLOAT32) + partial, FLOAT32, dim, pairs, order)
 
-        for block in _my_range(job, job.blocks):
-            token, end = job.tokens * block // job.blocks, job.tokens * (block + 1) // job.blocks
+        # Going backward each block has its own partial sum. Otherwise a thread takes its blocks as one.
+        mine = _my_range(job, job.blocks)
+        at_once = 1 if backward else max(len(mine), 1)
+        for block in range(mine.start, mine.stop, at_once):
+            token, end = job.tokens * block // job.blocks, job.tokens * (block + at_once) // job.blocks
             while token < end:
                 batch, step = divmod(token, job.seq)
                 tokens = min(tile, end - token, job.seq - step)
