@@ -71,17 +71,17 @@ def why_masked(decoder: Any) -> str | None:
 def _table_to_fuse(module: Any, inputs: dict[str, Any], even_without_kernel: bool = False) -> Table | None:
     """The table for our attention, or None where the model's own is to run."""
     fusion: Fusion = module._mrope
-    table, obstacle = table_behind(inputs["position_embeddings"]), fusion.why_not(module)
     if fusion.required:
+        table, obstacle = table_behind(inputs["position_embeddings"]), fusion.why_not(module)
         if obstacle is not None or table is None:
             reason = obstacle or "a hook has replaced its table"
             raise ValueError(f"this scheme needs mrope's attention, which can't run, because {reason}")
         return table
-    if obstacle is not None:
-        return None
     # Without a kernel, the stock code is as fast and allocates less.
-    has_kernel = torch.compiler.is_compiling() or fusion.rope.kernel(inputs["hidden_states"]) != "reference"
-    return table if has_kernel or even_without_kernel else None
+    is_faster = even_without_kernel or torch.compiler.is_compiling()
+    if not is_faster and fusion.rope.kernel(inputs["hidden_states"]) == "reference":
+        return None
+    return None if fusion.why_not(module) else table_behind(inputs["position_embeddings"])
 
 
 def _attend_to_text(

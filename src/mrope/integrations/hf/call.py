@@ -33,6 +33,7 @@ class Call:
     segments: Segments | None = None
     margins: Margins | None = None
     deltas: Tensor | None = None
+    is_step: bool = False  # One more token of text in every row, which the record only counts.
 
 
 @dataclass
@@ -114,6 +115,9 @@ def read_call(patch: Patch, decoder: Any, inputs: Inputs) -> Call:
 
     if isinstance(cache, StreamingCache):
         cache.check_input(patch.digest, rows, inputs.pop("attention_mask", None))
+    is_plain_step = new == 1 and cache is not None and given is None and position_ids is None
+    if is_plain_step and (step := _read_step(patch, inputs, rows)) is not None:
+        return step
     cached = position_cache.read(cache, patch.digest)
     if (
         cached is None
@@ -132,6 +136,17 @@ def read_call(patch: Patch, decoder: Any, inputs: Inputs) -> Call:
         # Or transformers would take each jump in the positions for the start of a packed sample.
         inputs["attention_mask"] = torch.ones(rows, new, dtype=torch.bool, device=request.device)
     return Call(stock_form(placed.ids), _after(cached, placed.tokens), None, placed.margins, placed.deltas)
+
+
+def _read_step(patch: Patch, inputs: Inputs, rows: int) -> Call | None:
+    """A decoding step takes a few tensor operations this way, and dozens the general way."""
+    mask = inputs.get("attention_mask")
+    if is_tracing() or media.has_media(inputs):
+        return None
+    if mask is not None and (not isinstance(mask, Tensor) or patch.recurrent or patch.window):
+        return None
+    ids = position_cache.next_step(cache_in(inputs), patch.digest, rows, mask)
+    return None if ids is None else Call(ids.expand(3, -1, -1) if patch.scheme.rule else ids, is_step=True)
 
 
 def _after(cached: Tokens | None, new: Tokens) -> Tokens:

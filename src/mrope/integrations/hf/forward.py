@@ -65,7 +65,9 @@ class Decoder(Override):
         except BaseException:
             position_cache.mark_interrupted(cache_in(inputs), len(self.layers))
             raise
-        if call.tokens is not None:
+        if call.is_step:
+            position_cache.count_step(cache_in(inputs))
+        elif call.tokens is not None:
             for output in outputs if isinstance(outputs, tuple) else outputs.values():
                 if isinstance(output, Cache):
                     position_cache.write(output, call.tokens, self._mrope.digest)

@@ -180,8 +180,7 @@ def _prompt_end(run: Generating, mask: Tensor | None) -> position_cache.Cursor:
 def _all_tokens(run: Generating) -> Tokens:
     """Generated tokens are text. Beams change places only with beams of the same prompt."""
     tokens, end = _through_prompt(run), _prompt_end(run, None)
-    steps = torch.arange(position_cache.length_of(run.cache) - tokens.next.shape[1], device=end.next.device)
-    answer = position_cache.text(end.next + steps + 1)
-    tokens = tokens.followed_by(answer._replace(known=answer.known & end.known))
+    generated = position_cache.length_of(run.cache) - tokens.next.shape[1]
+    tokens = tokens.followed_by(position_cache.text_after(end, generated))
     rows = position_cache.rows_of(run.cache)
     return tokens.map(lambda field: repeat_rows(field, max(rows, len(field))))

@@ -54,6 +54,7 @@ class _Record(NamedTuple):
     digest: str | None  # Of the scheme; None for keys that suit any.
     keys: Tensor
     checksums: Tensor | None  # Only of a static layer, whose keys are overwritten in place.
+    steps: int = 0  # Tokens of text that follow `tokens` in every row. Decoding only counts them.
 
 
 def next_position(cache: Any, attention_mask: Tensor | None = None) -> Tensor:
@@ -82,6 +83,11 @@ def next_position(cache: Any, attention_mask: Tensor | None = None) -> Tensor:
 def text(next_positions: Tensor) -> Tokens:
     zeros = torch.zeros_like(next_positions, dtype=torch.long)
     return Tokens(next_positions, zeros == 0, zeros + TEXT, zeros, zeros + UNKNOWN_ID)
+
+
+def text_after(cursor: Cursor, count: int) -> Tokens:
+    tokens = text(cursor.next + torch.arange(1, count + 1, device=cursor.next.device))
+    return tokens._replace(known=cursor.known.expand(-1, count), taken=cursor.taken.expand(-1, count))
 
 
 def cursor_after(tokens: Tokens, visible: Tensor) -> Cursor:
@@ -127,7 +133,13 @@ def read(cache: Any, digest: str | None) -> Tokens | None:
     record: _Record | None = getattr(layer, _RECORD, None)
     if record is None:
         return _unseen(rows_of(cache), length, layer.keys.device)
-    if record.keys is layer.keys and record.checksums is None and record.tokens.next.shape[1] == length:
+    if record.steps:
+        last = record.tokens.map(lambda field: field[:, -1:])
+        tokens = record.tokens.followed_by(
+            text_after(Cursor(last.next, last.known, last.taken), record.steps)
+        )
+        record = _Record(tokens, record.digest, record.keys, None)
+    if _is_current(record, layer):
         tokens = record.tokens
     else:
         if getattr(cache, "offloading", False):  # The keys may be on their way between devices.
@@ -149,10 +161,43 @@ def write(cache: Any, tokens: Tokens, digest: str | None) -> None:
     setattr(cache.layers[0], _INTERRUPTED, None)
 
 
+def next_step(cache: Any, digest: str, rows: int, mask: Tensor | None) -> Tensor | None:
+    """A quick `read` for decoding: the position of one token right after the last of an untouched cache.
+
+    None if the call is anything else. After the forward pass, `count_step` takes the place of `write`.
+    """
+    layer = _first_attention_layer(cache)
+    record: _Record | None = getattr(layer, _RECORD, None)
+    if record is None or record.digest != digest or not _is_current(record, layer):
+        return None
+    tokens = record.tokens
+    if len(tokens.next) != rows or getattr(cache.layers[0], _INTERRUPTED, None):
+        return None
+    if mask is not None and (mask.shape != (rows, layer.get_seq_length() + 1) or not mask[:, -2:].all()):
+        return None
+    if not record.steps and not (tokens.known[:, -1] & (tokens.kinds[:, -1] != PADDING)).all():
+        return None
+    return tokens.next[:, -1:] + record.steps
+
+
+def count_step(cache: Any) -> None:
+    layer = _first_attention_layer(cache)
+    record: _Record = getattr(layer, _RECORD)
+    counted = _Record(record.tokens, record.digest, layer.keys, None, record.steps + 1)
+    if _is_current(counted, layer):  # Or a hook has compressed the cache.
+        setattr(layer, _RECORD, counted)
+
+
 def mark_interrupted(cache: Any, layers: int) -> None:
     """Note that a pass through `layers` layers did not end, so some may hold tokens that others lack."""
     if getattr(cache, "layers", None):
         setattr(cache.layers[0], _INTERRUPTED, layers)
+
+
+def _is_current(record: _Record, layer: Any) -> bool:
+    if record.keys is not layer.keys or record.checksums is not None:
+        return False
+    return bool(record.tokens.next.shape[1] + record.steps == layer.get_seq_length())
 
 
 def _check_complete(cache: Any) -> None:
