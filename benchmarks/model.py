@@ -10,6 +10,7 @@ import transformers
 import mrope
 from benchmarks.timing import Work, markdown_table, race, wall_clock
 from examples import tiny
+from mrope.rotary import kernels
 
 
 def parse_options(description: str | None, *flags: tuple[str, str]) -> argparse.Namespace:
@@ -83,7 +84,13 @@ def decode(model: Any, inputs: dict[str, torch.Tensor], compiled: bool) -> Work:
 
 @torch.no_grad()
 def main() -> None:
-    options = parse_options(__doc__, ("--eager", "leave out torch.compile, which takes minutes"))
+    options = parse_options(
+        __doc__,
+        ("--eager", "leave out torch.compile, which takes minutes"),
+        ("--no-kernel", "as on a device that has none, such as a T4 or MPS"),
+    )
+    if options.no_kernel:
+        kernels.select = lambda device, dtype: None
     stock, patched = build(options)
     inputs = tiny.sample(stock, 16, (1, 32 * options.scale, 32), 256 * options.scale - 18)
     tokens, rows = inputs["input_ids"].shape[1], []

@@ -17,6 +17,7 @@ from tests.integrations.models import (
     assert_same,
     assert_same_generation,
     cache_of,
+    cut,
     feed,
     full_prefill,
     generate,
@@ -207,3 +208,24 @@ def test_a_mask_that_leaves_out_the_cache_is_refused(call):
     with pytest.raises(ValueError, match=r"attention_mask must cover the 10 cached tokens .*; got 3 columns"):
         getattr(model, call)(**tiny.sample(model, 3), past_key_values=cache)
     assert cache.get_seq_length() == 10
+
+
+def test_padding_between_an_image_and_text_does_not_hide_where_the_image_ended():
+    model, cache = patched(), DynamicCache()
+    image, words = cut(tiny.sample(model, 1, IMAGE), slice(-1)), tiny.sample(model, 2)
+    pads = as_text(words["input_ids"]) | {"attention_mask": 0 * words["attention_mask"]}
+    model(**joined(image, pads, words), past_key_values=cache)
+    cache.crop(-2)
+    assert mrope.next_position(cache).tolist() == [5]
+
+
+def test_next_position_follows_the_latest_mask_unless_it_is_given_one():
+    model, cache = patched(), DynamicCache()
+    prompt = tiny.sample(model, 1, IMAGE, 3)
+    model(**prompt, past_key_values=cache)
+    mask = torch.nn.functional.pad(prompt["attention_mask"][:, :-2], (0, 3))
+    model(prompt["input_ids"][:, :1], mask, past_key_values=cache)
+    assert mrope.next_position(cache).tolist() == [7]
+    assert mrope.next_position(cache, torch.ones_like(mask)).tolist() == [9]
+    with pytest.raises(ValueError, match="cover the cache's 1 rows of 13 tokens"):
+        mrope.next_position(cache, mask[:, :5])

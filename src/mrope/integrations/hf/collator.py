@@ -78,9 +78,7 @@ class PackingCollator:
         segments = Segments.of([length for part in parts for length in part.lengths], self._placement)
         ids, device = torch.cat([part.ids for part in parts], dim=2), batch["input_ids"].device
         batch |= {
-            "position_ids": ids[0]
-            if len(ids) == 1
-            else torch.cat([segments.counts().to(ids)[None, None], ids]),
+            "position_ids": segments.position_ids(ids),
             "segments": segments,
             # The rest is for a model that is not patched.
             **segments.varlen(device),

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from mrope.integrations.hf.patch import find_root
 from mrope.integrations.hf.state import patch_of
@@ -85,14 +86,13 @@ def _attention_obstacles(modules: dict[str, Any]) -> dict[str, str | None]:
     return obstacles
 
 
-def _as_run(module: Any) -> Any:
-    """An empty tensor like those that `module` computes on. accelerate may keep its weights elsewhere."""
-    weights = [weight for weight in module.parameters() if weight.is_floating_point() and weight.itemsize > 1]
-    weight = (
-        weights[0] if weights else next(module.parameters()).new_empty(0).to(module.config.dtype or "cpu")
-    )
+def _as_run(module: Any) -> Tensor:
+    """An empty tensor like those that `module` computes on, though its weights be quantized or offloaded."""
+    weights = list(module.parameters())
+    dtypes = [weight.dtype for weight in weights if weight.is_floating_point() and weight.itemsize > 1]
     device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-    return weight.new_empty(0, device=weight.device if device is None else device)
+    dtype = dtypes[0] if dtypes else module.config.dtype
+    return torch.empty(0, dtype=dtype, device=weights[0].device if device is None else device)
 
 
 def _summarize(obstacles: Mapping[str, str | None]) -> FastPath:

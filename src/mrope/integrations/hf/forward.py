@@ -9,8 +9,8 @@ from transformers import Cache
 
 from mrope.integrations.hf import position_cache
 from mrope.integrations.hf.attention import TextAttention, why_masked
-from mrope.integrations.hf.call import Call, cache_in, read_call
-from mrope.integrations.hf.media import Inputs
+from mrope.integrations.hf.call import Call, read_call
+from mrope.integrations.hf.inputs import Inputs, cache_in, tokens_in
 from mrope.integrations.hf.media_positions import Margins
 from mrope.integrations.hf.overrides import Override, by_name
 from mrope.integrations.hf.segments import Segments, lengths_from_counts
@@ -75,7 +75,7 @@ class Decoder(Override):
 
 
 def _keep_samples_apart(decoder: Any, inputs: Inputs, segments: Segments) -> None:
-    position_ids, device = inputs["position_ids"], segments.sample_ids.device
+    position_ids, device = inputs["position_ids"], tokens_in(inputs).device
     shape = position_ids.shape[-2:]
     inputs.update(segments=segments, use_cache=False)
     if inputs.get("attention_mask") is not None:  # The caller's own, built for attention.
@@ -83,7 +83,7 @@ def _keep_samples_apart(decoder: Any, inputs: Inputs, segments: Segments) -> Non
     if shape[0] == 1 and why_masked(decoder) is None:
         # With this mask transformers builds none of tokens by tokens.
         inputs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=device)
-        inputs["segments"] = Segments(segments.lengths, segments.sample_ids, unmasked=True)
+        inputs["segments"] = Segments(segments.lengths, segments.sample_ids.to(device), unmasked=True)
         return
     attentions = [module for module in decoder.modules() if isinstance(module, TextAttention)]
     if decoder.config._attn_implementation not in ("sdpa", "eager") or attentions[0]._mrope.unknown:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mrope.integrations.hf import media, position_cache
 from mrope.integrations.hf import position_ids as placing
-from mrope.integrations.hf.call import Generating, cache_in, repeat_rows
-from mrope.integrations.hf.media import Inputs
+from mrope.integrations.hf.call import Generating, repeat_rows
+from mrope.integrations.hf.inputs import Inputs, cache_in
 from mrope.integrations.hf.overrides import Override
 from mrope.integrations.hf.position_cache import Tokens
 from mrope.integrations.hf.state import Patch
@@ -46,8 +46,8 @@ class Generation(Override):
             return stock_generate(*args, **kwargs)
         run = Generating(given)
         result = stock_generate(*args, positions=run, **kwargs)
-        if run.cache is not None:
-            position_cache.write(run.cache, _all_tokens(run), self._mrope.digest)
+        if run.cache is not None and run.tokens is not None:
+            position_cache.write(run.cache, _with_answer(run.tokens, run.cache), self._mrope.digest)
         return result
 
     def _validate_model_kwargs(self, model_kwargs: Inputs) -> None:
@@ -62,8 +62,9 @@ class Generation(Override):
         self: Any, inputs_tensor: Tensor, model_kwargs: Inputs
     ) -> Tensor:
         run: Generating = model_kwargs.setdefault("positions", Generating())
-        request = _read_prompt(self, run, inputs_tensor, model_kwargs)
+        request = _read_prompt(self, run.given, inputs_tensor, model_kwargs)
         run.prompt = placed = placing.place(request, run.given)
+        run.tokens = request.all_tokens(placed.tokens)
         for key in _MEDIA_KEYS:
             model_kwargs.pop(key, None)
         model_kwargs.update({key: request.inputs[key] for key in _MEDIA_KEYS if key in request.inputs})
@@ -77,7 +78,7 @@ class Generation(Override):
         position_ids = counts.repeat(4 if len(placed.ids) == 3 else 1, 1, 1)
         position_ids[-len(placed.ids) :, :, -request.new :] = placed.ids
         correction = torch.zeros_like(position_ids[..., :1])
-        correction[-len(placed.ids) :] = _prompt_end(run, request.mask).next - placed.ids[..., -1:] - 1
+        correction[-len(placed.ids) :] = run.tokens.end().next - placed.ids[..., -1:] - 1
         run.correction = correction.squeeze(0) if correction.any() else None
         return position_ids.squeeze(0)
 
@@ -94,10 +95,10 @@ class Generation(Override):
         self, outputs: Any, model_kwargs: Inputs, *args: Any, **kwargs: Any
     ) -> Any:
         run, cache = model_kwargs.get("positions"), cache_in(outputs)
-        if isinstance(run, Generating) and not run.decoding and run.prompt is not None:
+        if isinstance(run, Generating) and not run.decoding and run.tokens is not None:
             run.decoding = True
             # Prompt and prefix tuning put tokens of their own into the cache.
-            held = _through_prompt(run).next.shape[1] + kwargs.get("num_new_tokens", 1) - 1
+            held = run.tokens.next.shape[1] + kwargs.get("num_new_tokens", 1) - 1
             run.cache = cache if cache is not None and position_cache.length_of(cache) == held else None
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
@@ -111,14 +112,15 @@ def _without_run(model_kwargs: Inputs) -> Inputs:
     return {key: value for key, value in model_kwargs.items() if key != "positions"}
 
 
-def _read_prompt(model: Any, run: Generating, tokens: Tensor, model_kwargs: Inputs) -> placing.Request:
+def _read_prompt(model: Any, own: Positions | None, tokens: Tensor, model_kwargs: Inputs) -> placing.Request:
     """The prompt is the whole conversation if the mask is as long, and else only what follows the cache."""
     (rows, given), cache = tokens.shape[:2], cache_in(model_kwargs)
     cached = position_cache.read(cache, model._mrope.digest)
     length = 0 if cached is None else cached.next.shape[1]
-    if cached is not None and len(cached.next) % rows == 0:  # The caller has repeated the rows for beams.
-        step = len(cached.next) // rows
-        cached = cached.map(lambda field: field[::step])
+    if cached is not None and len(cached.next) > rows and len(cached.next) % rows == 0:
+        firsts = cached.map(lambda field: field[:: len(field) // rows])
+        if torch.equal(repeat_rows(firsts.next, len(cached.next)), cached.next):  # Repeated for beams.
+            cached = firsts
     mask = model_kwargs.get("attention_mask")
     if isinstance(cache, StreamingCache):
         cache.check_input(model._mrope.digest, rows, mask)
@@ -126,8 +128,8 @@ def _read_prompt(model: Any, run: Generating, tokens: Tensor, model_kwargs: Inpu
         mask = torch.ones(rows, length + given, dtype=torch.long, device=tokens.device)
     elif mask is None:
         mask = torch.ones(rows, given, dtype=torch.long, device=tokens.device)
-    if cached is None and run.given is not None and run.given.mask is not None and mask.all():
-        mask = run.given.mask.to(mask)
+    if cached is None and own is not None and own.mask is not None and mask.all():
+        mask = own.mask.to(mask)
     model_kwargs["attention_mask"] = mask
 
     new = mask.shape[1] - length
@@ -142,14 +144,13 @@ def _read_prompt(model: Any, run: Generating, tokens: Tensor, model_kwargs: Inpu
         placing.check_repeats_cache(tokens, cached, mask)
     if given < length + new and tokens.dim() == 3:  # `generate` always cuts the cached embeddings off.
         model_kwargs["inputs_embeds"] = torch.nn.functional.pad(tokens, (0, 0, length, 0))
-    run.cached = cached
     return request
 
 
 def _repeat_media(patch: Patch, run: Generating, inputs: Inputs, times: int) -> Inputs:
     """The media of `inputs` with each row's items `times` times in a row."""
     rule, repeated = patch.scheme.rule, {}
-    if rule is None or run.prompt is None:
+    if rule is None or run.prompt is None or run.tokens is None:
         return {}
     if run.prompt.items:
         given = {key: inputs[key] for key in _PICTURE_KEYS if key in inputs}
@@ -159,7 +160,7 @@ def _repeat_media(patch: Patch, run: Generating, inputs: Inputs, times: int) -> 
         repeated, run.grids = ({key: pictures[key] for key in keys} for keys in (given, run.grids))
     if inputs.get(media.AUDIO_KEYS[0]) is not None:
         # Each sound follows a start marker, which may be the last cached token.
-        input_ids = _through_prompt(run).input_ids[:, -run.prompt.ids.shape[2] - 1 :]
+        input_ids = run.tokens.input_ids[:, -run.prompt.ids.shape[2] - 1 :]
         counts = [row.count(patch.audio_start) for row in input_ids.tolist()]
         if sum(counts) == len(inputs[media.AUDIO_KEYS[0]]):
             sounds = torch.cat([own.repeat(times) for own in torch.arange(sum(counts)).split(counts)])
@@ -167,20 +168,8 @@ def _repeat_media(patch: Patch, run: Generating, inputs: Inputs, times: int) -> 
     return repeated
 
 
-def _through_prompt(run: Generating) -> Tokens:
-    assert run.prompt is not None
-    return run.prompt.tokens if run.cached is None else run.cached.followed_by(run.prompt.tokens)
-
-
-def _prompt_end(run: Generating, mask: Tensor | None) -> position_cache.Cursor:
-    tokens = _through_prompt(run)
-    return position_cache.cursor_after(tokens, tokens.visible(mask))
-
-
-def _all_tokens(run: Generating) -> Tokens:
+def _with_answer(tokens: Tokens, cache: Any) -> Tokens:
     """Generated tokens are text. Beams change places only with beams of the same prompt."""
-    tokens, end = _through_prompt(run), _prompt_end(run, None)
-    generated = position_cache.length_of(run.cache) - tokens.next.shape[1]
-    tokens = tokens.followed_by(position_cache.text_after(end, generated))
-    rows = position_cache.rows_of(run.cache)
-    return tokens.map(lambda field: repeat_rows(field, max(rows, len(field))))
+    generated = position_cache.length_of(cache) - tokens.next.shape[1]
+    tokens = tokens.followed_by(position_cache.text_after(tokens.end(), generated))
+    return tokens.map(lambda field: repeat_rows(field, max(position_cache.rows_of(cache), len(field))))

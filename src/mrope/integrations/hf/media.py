@@ -13,7 +13,6 @@ from mrope.positions.grids import read_grids
 from mrope.positions.kinds import IMAGE, TEXT, VIDEO, kinds_of_tokens
 from mrope.positions.rule import Rule
 
-Inputs = dict[str, Any]
 TYPES = "mm_token_type_ids"
 ENCODED = "mm_encoder_outputs"
 AUDIO_KEYS = ("input_features", "feature_attention_mask")  # [sounds, bins, frames] and [sounds, frames]
@@ -108,7 +107,7 @@ def _find_special_tokens(embeds: Tensor, rule: Rule, embedding: nn.Module) -> Te
     return found
 
 
-def select_grids(inputs: Inputs, medium: Medium, items: Array) -> None:
+def select_grids(inputs: dict[str, Any], medium: Medium, items: Array) -> None:
     """Leave in `inputs` the grids and timing of the items with these numbers, in that order."""
     count = len(inputs[medium.grids])
     for key in (medium.grids, *medium.timing):
@@ -116,7 +115,7 @@ def select_grids(inputs: Inputs, medium: Medium, items: Array) -> None:
             inputs[key] = torch.as_tensor(inputs[key])[torch.from_numpy(items)]
 
 
-def select_items(inputs: Inputs, medium: Medium, items: Array, rule: Rule) -> None:
+def select_items(inputs: dict[str, Any], medium: Medium, items: Array, rule: Rule) -> None:
     """The same for their pixels or features too."""
     if inputs.get(medium.pixels) is not None:
         inputs[medium.pixels] = _select(inputs[medium.pixels], medium.read_grids(inputs).prod(1), items)
@@ -129,7 +128,7 @@ def select_items(inputs: Inputs, medium: Medium, items: Array, rule: Rule) -> No
     select_grids(inputs, medium, items)
 
 
-def drop_items(inputs: Inputs, medium: Medium) -> None:
+def drop_items(inputs: dict[str, Any], medium: Medium) -> None:
     for key in (medium.pixels, medium.grids, *medium.timing):
         inputs.pop(key, None)
     if medium.encoded(inputs) is not None:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from mrope.integrations.hf import media, position_cache
-from mrope.integrations.hf.media import AUDIO_KEYS, MEDIA, TYPES, Inputs, Medium
+from mrope.integrations.hf.inputs import Inputs
+from mrope.integrations.hf.media import AUDIO_KEYS, MEDIA, TYPES, Medium
 from mrope.integrations.hf.position_cache import PADDING, Tokens
 from mrope.integrations.hf.state import Patch
 from mrope.positions.arrays import Array
@@ -123,7 +124,7 @@ def place_media(
 
 def _reopen(window: _Window, cached: Tokens, visible: Tensor, inputs: Inputs, rule: Rule) -> _Window:
     """Put the cached part of an item that the new tokens continue before them, to place it as a whole."""
-    cursor = position_cache.cursor_after(cached, visible)
+    cursor = cached.cursor_after(visible)
     columns = torch.arange(visible.shape[1])
     unfinished = torch.zeros_like(visible)
     for row in range(len(visible)):
@@ -140,7 +141,7 @@ def _reopen(window: _Window, cached: Tokens, visible: Tensor, inputs: Inputs, ru
         if medium.kind in coming and not is_new:
             unfinished[row] = part
 
-    cursor = position_cache.cursor_after(cached, visible & ~unfinished)
+    cursor = cached.cursor_after(visible & ~unfinished)
     position_cache.check_known(cursor.known)
     start, first = cursor.next[:, 0], int(torch.where(unfinished, columns, len(columns)).min())
     kinds = np.concatenate([torch.where(unfinished, cached.kinds, TEXT)[:, first:].numpy(), window.kinds], 1)

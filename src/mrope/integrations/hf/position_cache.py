@@ -20,6 +20,14 @@ _RECORD, _INTERRUPTED = "_mrope_record", "_mrope_interrupted"
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+class Cursor(NamedTuple):
+    """Where each row goes on. Every field is `[batch, 1]`."""
+
+    next: Tensor
+    known: Tensor
+    taken: Tensor
+
+
 class Tokens(NamedTuple):
     """What is known about each token. Every field is `[batch, tokens]`."""
 
@@ -28,6 +36,7 @@ class Tokens(NamedTuple):
     kinds: Tensor
     taken: Tensor  # How many placeholders of an unfinished image or video have come so far.
     input_ids: Tensor
+    shown: Tensor  # By the latest mask that covered it.
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Tokens":
         return Tokens(*[function(field) for field in self])
@@ -40,13 +49,16 @@ class Tokens(NamedTuple):
         real = self.kinds != PADDING
         return real if mask is None else real & (mask.to(real.device) != 0)
 
+    def cursor_after(self, visible: Tensor) -> Cursor:
+        """The cursor after each row's last visible token. A row that has none begins at 0."""
+        columns = torch.arange(visible.shape[1], device=visible.device)
+        last = torch.where(visible, columns, 0).amax(1, keepdim=True)
+        begun = visible.gather(1, last)
+        known = self.known.gather(1, last) | ~begun
+        return Cursor(self.next.gather(1, last) * begun, known, self.taken.gather(1, last) * begun)
 
-class Cursor(NamedTuple):
-    """Where each row goes on. Every field is `[batch, 1]`."""
-
-    next: Tensor
-    known: Tensor
-    taken: Tensor
+    def end(self) -> Cursor:
+        return self.cursor_after(self.visible(self.shown))
 
 
 class _Record(NamedTuple):
@@ -60,7 +72,8 @@ class _Record(NamedTuple):
 def next_position(cache: Any, attention_mask: Tensor | None = None) -> Tensor:
     """Where each row of a cache that a patched model filled goes on, as a `[batch]` tensor.
 
-    Cached tokens that `attention_mask` hides do not count. An empty cache gives a single 0 for all rows.
+    Cached tokens do not count if `attention_mask`, or else the mask of the latest call, hides them. An empty
+    cache gives a single 0 for all rows.
     """
     if not hasattr(cache, "layers"):
         raise ValueError(f"cache must be a transformers Cache; got {type(cache).__name__}")
@@ -74,29 +87,21 @@ def next_position(cache: Any, attention_mask: Tensor | None = None) -> Tensor:
                 f"attention_mask must cover the cache's {rows} rows of {length} tokens; "
                 f"got shape {list(attention_mask.shape)}"
             )
-        attention_mask = attention_mask[:, :length]
-    cursor = cursor_after(tokens, tokens.visible(attention_mask))
+        tokens = tokens._replace(shown=attention_mask[:, :length])
+    cursor = tokens.end()
     check_known(cursor.known)
     return cursor.next[:, 0]
 
 
 def text(next_positions: Tensor) -> Tokens:
     zeros = torch.zeros_like(next_positions, dtype=torch.long)
-    return Tokens(next_positions, zeros == 0, zeros + TEXT, zeros, zeros + UNKNOWN_ID)
+    yes = zeros == 0
+    return Tokens(next_positions, yes, zeros + TEXT, zeros, zeros + UNKNOWN_ID, yes)
 
 
 def text_after(cursor: Cursor, count: int) -> Tokens:
     tokens = text(cursor.next + torch.arange(1, count + 1, device=cursor.next.device))
     return tokens._replace(known=cursor.known.expand(-1, count), taken=cursor.taken.expand(-1, count))
-
-
-def cursor_after(tokens: Tokens, visible: Tensor) -> Cursor:
-    """The cursor after each row's last visible token. A row that has none begins at 0."""
-    columns = torch.arange(visible.shape[1], device=visible.device)
-    last = torch.where(visible, columns, 0).amax(1, keepdim=True)
-    begun = visible.gather(1, last)
-    known = tokens.known.gather(1, last) | ~begun
-    return Cursor(tokens.next.gather(1, last) * begun, known, tokens.taken.gather(1, last) * begun)
 
 
 def check_known(known: Tensor) -> None:
@@ -134,9 +139,8 @@ def read(cache: Any, digest: str | None) -> Tokens | None:
     if record is None:
         return _unseen(rows_of(cache), length, layer.keys.device)
     if record.steps:
-        last = record.tokens.map(lambda field: field[:, -1:])
         tokens = record.tokens.followed_by(
-            text_after(Cursor(last.next, last.known, last.taken), record.steps)
+            text_after(record.tokens.cursor_after(record.tokens.visible(None)), record.steps)
         )
         record = _Record(tokens, record.digest, record.keys, None)
     if _is_current(record, layer):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from mrope.integrations.hf import media, position_cache
-from mrope.integrations.hf.media import TYPES, Inputs, Medium
+from mrope.integrations.hf.inputs import Inputs, tokens_in
+from mrope.integrations.hf.media import TYPES, Medium
 from mrope.integrations.hf.media_positions import Margins, place_media
 from mrope.integrations.hf.position_cache import PADDING, UNKNOWN_ID, Tokens
 from mrope.integrations.hf.state import Patch
@@ -41,6 +42,10 @@ class Request(NamedTuple):
         mask = None if self.mask is None else self.mask[:, : self.length]
         return None if self.cached is None else self.cached.visible(mask)
 
+    def all_tokens(self, new: Tokens) -> Tokens:
+        tokens = new if self.cached is None else self.cached.followed_by(new)
+        return tokens if self.mask is None else tokens._replace(shown=self.mask.to(tokens.next.device))
+
 
 class Placed(NamedTuple):
     ids: Tensor  # `[axes, batch, new]`
@@ -69,13 +74,6 @@ def make_request(patch: Patch, decoder: Any, inputs: Inputs, cached: Tokens | No
     if cached is not None and (patch.recurrent or length + new > (patch.window or length + new)):
         _check_no_gaps(request, cached)
     return request
-
-
-def tokens_in(inputs: Inputs) -> Tensor:
-    tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
-    if tokens is None:
-        raise ValueError("the model needs input_ids or inputs_embeds; got neither")
-    return tokens  # type: ignore[no-any-return]
 
 
 def place(
@@ -146,7 +144,7 @@ def _place_text(request: Request, counts_padding: bool) -> Placed:
     real = None if real is None else real.to(device)
     cursor = None
     if cached is not None and visible is not None:
-        cursor = position_cache.cursor_after(cached, visible)
+        cursor = cached.cursor_after(visible)
         start = cursor.next.to(device)
         if has_rule:
             position_cache.check_known(cursor.known)
@@ -182,9 +180,14 @@ def _describe(request: Request, ids: Tensor, kinds: Tensor | None) -> Tokens:
     tokens = _with_inputs(request, tokens)
     if request.new == 1:
         return tokens._replace(known=is_text)
-    precedes_text = torch.nn.functional.pad((is_text & tokens.visible(None))[:, 1:], (0, 1))
-    following = torch.where(is_text, tokens.next, ids[0].roll(-1, 1))
-    return tokens._replace(next=following, known=is_text | precedes_text)
+    # For each column, the next one that is no padding, or else itself.
+    columns = torch.arange(request.new, device=ids.device).expand_as(is_text)
+    later = torch.where(tokens.visible(None), columns, request.new).roll(-1, 1)
+    later[:, -1] = request.new
+    later = later.flip(1).cummin(1).values.flip(1)
+    later = torch.where(later < request.new, later, columns)
+    following = torch.where(is_text, tokens.next, ids[0].gather(1, later))
+    return tokens._replace(next=following, known=is_text | is_text.gather(1, later))
 
 
 def _ending_at(tokens: Tokens, end: Tensor) -> Tokens:

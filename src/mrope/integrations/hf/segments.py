@@ -40,6 +40,10 @@ class Segments:
         columns = torch.arange(len(self.sample_ids), device=self.sample_ids.device)
         return columns - torch.searchsorted(self.sample_ids, self.sample_ids)
 
+    def position_ids(self, ids: Tensor) -> Tensor:
+        """`[axes, batch, seq]` ids in the form in which transformers finds the samples."""
+        return ids[0] if len(ids) == 1 else torch.cat([self.counts().to(ids.device).view_as(ids[:1]), ids])
+
     def varlen(self, device: torch.device) -> dict[str, Any]:
         bounds, longest = self.bounds().to(device), max(self.lengths)
         return dict(zip(VARLEN, (bounds, bounds, longest, longest), strict=True))

@@ -1,0 +1,136 @@
+"""Finding the samples of a packed call, in whichever form its caller marks them, and placing their tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils.import_utils import is_tracing
+
+from mrope.integrations.hf import media
+from mrope.integrations.hf import position_ids as placing
+from mrope.integrations.hf.inputs import Inputs, cache_in, has_pictures, keeps_cache, tokens_in
+from mrope.integrations.hf.segments import (
+    NEEDS_PATCH_IF_RECURRENT,
+    VARLEN,
+    Segments,
+    check_uncut,
+    describe_placement,
+    lengths_from_counts,
+)
+from mrope.integrations.hf.state import Patch
+from mrope.positions.result import Positions
+
+
+def find_segments(patch: Patch, decoder: Any, inputs: Inputs, given: Positions | None) -> Segments | None:
+    if inputs.get("segments") is not None:
+        if not is_tracing():
+            check_uncut(inputs)  # Before the tower trips over its pixels.
+        return inputs.pop("segments")  # type: ignore[no-any-return]
+    bounds = inputs.get("cu_seq_lens_q") if given is None or given.cu_seqlens is None else given.cu_seqlens
+    position_ids = inputs.get("position_ids")
+    if bounds is None:
+        if position_ids is None or cache_in(inputs) is not None or inputs.get("attention_mask") is not None:
+            return None
+        # Flat ids that begin again are one sequence to a stock model that keeps a cache.
+        is_flat = position_ids.dim() == 2 and (not keeps_cache(decoder, inputs) or has_pictures(inputs))
+        if not is_flat and (position_ids.dim() == 2 or len(position_ids) != 4):
+            return None
+    if is_tracing() and position_ids is not None and not patch.recurrent and not has_pictures(inputs):
+        if bounds is not None and cache_in(inputs) is None:
+            inputs["use_cache"] = False  # transformers then finds the samples without leaving the graph.
+        return None
+    return _read_bounds(inputs, bounds, keeps_cache(decoder, inputs))  # type: ignore[no-any-return]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _read_bounds(inputs: Inputs, bounds: Tensor | None, is_cached: bool) -> Segments | None:
+    rows, length = tokens_in(inputs).shape[:2]
+    if bounds is None:
+        position_ids = inputs["position_ids"]
+        lengths = lengths_from_counts(
+            (position_ids if position_ids.dim() == 2 else position_ids[0]).expand(rows, -1)
+        )
+        is_padding_free = position_ids.dim() == 2 and not is_cached and has_pictures(inputs)
+        return Segments.of(lengths) if len(lengths) > rows or is_padding_free else None
+    ends = bounds.tolist()
+    if (
+        ends[0] != 0
+        or ends != sorted(ends)
+        or ends[-1] != rows * length
+        or set(range(0, ends[-1], length)) - {*ends}
+    ):
+        raise ValueError(
+            f"cu_seq_lens_q must rise from 0 to the batch's {rows * length} tokens, with a bound at the end "
+            f"of each row; got {ends}"
+        )
+    return Segments.of(bounds.diff().tolist())
+
+
+def place_packed(
+    patch: Patch, decoder: Any, inputs: Inputs, given: Positions | None, segments: Segments
+) -> Tensor:
+    """The position ids for the stock decoder. It takes out of `inputs` what would let the samples meet."""
+    if segments.placement not in (None, describe_placement(patch.scheme)):
+        raise ValueError(
+            f"the collator must place tokens as the model does, by {describe_placement(patch.scheme)}; "
+            f"got {segments.placement}. Make it from model.config after mrope.patch"
+        )
+    if cache_in(inputs) is not None:
+        raise ValueError("packed samples can't share a cache, in which they would see each other; got one")
+    tokens = tokens_in(inputs)
+    shape = tokens.shape[:2]
+    if len(segments.sample_ids) != shape.numel():
+        raise ValueError(
+            f"the samples must fill the batch's {shape.numel()} tokens; got {len(segments.sample_ids)}"
+        )
+    for key in (*VARLEN, *NEEDS_PATCH_IF_RECURRENT, "seq_idx"):
+        inputs.pop(key, None)  # The towers would take them for their own.
+    inputs["use_cache"] = False
+    mask = inputs.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        _check_padding_trails(inputs.pop("attention_mask"), segments)
+    if given is not None and given.mask is not None:
+        _check_padding_trails(given.mask, segments)
+
+    counts, position_ids = segments.counts().view(shape).to(tokens.device), inputs.get("position_ids")
+    if given is not None:
+        request = placing.make_request(
+            patch, decoder, inputs | {"attention_mask": given.mask}, None, shape[1]
+        )
+        ids = placing.place(request, given).ids
+    elif position_ids is not None and position_ids.dim() == 3 and len(position_ids) > 1:
+        ids = position_ids[-3:]
+    elif patch.scheme.rule and media.has_media(inputs):
+        ids = _place_packed_media(patch, decoder, inputs, segments, counts)
+    else:
+        ids = (counts if position_ids is None else position_ids.reshape(-1, shape[1]))[None]
+    ids = ids.expand(3 if patch.scheme.rule else -1, *shape)
+    return segments.position_ids(ids)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _place_packed_media(
+    patch: Patch, decoder: Any, inputs: Inputs, segments: Segments, counts: Tensor
+) -> Tensor:
+    flat = inputs.get("position_ids")
+    if flat is not None and (flat.to(counts.device) != counts).any():
+        raise ValueError(
+            "position_ids must have the three axes t, h and w in a call with images or video, or count each "
+            "sample's tokens from 0; got other flat ones"
+        )
+    by_token = [key for key in ("input_ids", "inputs_embeds", media.TYPES) if inputs.get(key) is not None]
+    one_row = inputs | {key: inputs[key].flatten(0, 1)[None] for key in by_token} | {"attention_mask": None}
+    request = placing.make_request(patch, decoder, one_row, None, counts.numel())
+    ids: Tensor = placing.place_with_media(request, False, segments.bounds()).ids
+    return ids.view(3, *counts.shape)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _check_padding_trails(mask: Tensor, segments: Segments) -> None:
+    """At the end of a sample padding needs no mask, because no real token looks ahead."""
+    real, sample_ids = mask.flatten().to(segments.sample_ids.device) != 0, segments.sample_ids
+    if len(real) != len(sample_ids) or (~real[:-1] & real[1:] & (sample_ids[:-1] == sample_ids[1:])).any():
+        raise ValueError(
+            "attention_mask must cover a packed row, and may hide only the ends of its samples; "
+            "take other padding out before packing"
+        )
