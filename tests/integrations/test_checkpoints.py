@@ -183,3 +183,20 @@ def test_what_is_no_checkpoint_is_refused(tmp_path):
     peft.get_peft_model(on_variant("hope"), lora(peft)).save_pretrained(tmp_path / "adapter")
     with pytest.raises(ValueError, match="must name its base_model_name_or_path"):
         from_pretrained(tmp_path / "adapter")
+
+
+def test_an_adapter_holds_a_scheme_that_was_written_into_the_config_after_loading(base, tmp_path):
+    peft = pytest.importorskip("peft")
+    base.config.text_config.rope_parameters["rope_theta"] = 7.0
+    model = peft.get_peft_model(mrope.patch(base, mrope.load(base.config)), lora(peft))
+    model.save_pretrained(tmp_path / "adapter")
+    assert torch.equal(logits(from_pretrained(tmp_path / "adapter")), logits(model))
+
+
+def test_a_tower_that_peft_has_copied_to_train_it_is_patched(base, forbid_stock_rotation):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["visual"]))
+    inputs = tiny.sample(base, 2, IMAGE, 3)
+    expected = model(**inputs).logits
+    forbid_stock_rotation(mrope.patch(model))
+    torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=3e-5)

@@ -160,3 +160,43 @@ def test_a_batch_that_accelerate_cut_up_is_refused_with_the_remedy(tmp_path, fam
     with pytest.raises(ValueError, match="'dispatch_batches': False"):
         loss(Stream(), model=stock(family))
     assert loss(Stream(), accelerator_config={"dispatch_batches": False}) == loss(samples)
+
+
+def flat_row(model, starts):
+    samples = [tiny.sample(model, length, seed=length)["input_ids"] for length in (5, 1, 7)]
+    ids = [
+        torch.arange(x.shape[1], device=DEVICE)[None] + start
+        for x, start in zip(samples, starts, strict=True)
+    ]
+    expected = torch.cat([model(x).logits for x in samples], dim=1)
+    return {"input_ids": torch.cat(samples, dim=1), "position_ids": torch.cat(ids, dim=1)}, expected
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen2_5_vl", "qwen3_5"])
+@pytest.mark.parametrize("starts", [(0, 0, 0), (0, 0, 50)])
+def test_flat_ids_that_begin_again_are_packed_samples(family, starts):
+    model = patched(family)
+    row, expected = flat_row(model, starts)
+    assert_same(model(**row).logits, expected)
+
+
+def test_a_decoder_layer_that_drops_unknown_arguments_lets_no_sample_leak():
+    model = patched("qwen3")
+    row, expected = flat_row(model, (0, 0, 0))
+    for layer in model.model.layers:
+        kept, forward = ("attention_mask", "position_embeddings"), layer.forward
+        layer.forward = lambda x, kept=kept, forward=forward, **rest: forward(x, **{k: rest[k] for k in kept})
+    assert_same(model(**row).logits, expected)
+    assert "decoder layer" in mrope.describe(model).fast_paths["packed attention"].reason
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_vl"])
+def test_a_compiled_model_needs_no_graph_for_each_number_of_samples(family):
+    torch.compiler.reset()
+    model, graphs = patched(family), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for count in range(2, 6):
+        samples = [tiny.sample(model, 3 + index, seed=index) for index in range(count)]
+        expected = torch.cat([model(**sample).logits for sample in samples], dim=1)
+        assert_same(compiled(**mrope.PackingCollator(model.config)(samples)).logits, expected)
+    assert len(graphs) <= 2  # The second has dynamic sizes.

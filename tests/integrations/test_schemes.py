@@ -1,5 +1,6 @@
 """A model on another scheme than its own."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -206,23 +207,48 @@ def test_a_scheme_that_does_not_fit_is_refused_unchanged(family, change, message
         assert (structure(model), model.config.to_dict()) == before
 
 
-def test_the_scheme_of_a_part_is_that_of_the_whole_model(tmp_path):
-    model, whole = stock(), whole_omni("qwen2_5_omni")
-    for owner, part, head in ((model, model.model, model), (whole, whole.thinker, whole.thinker)):
-        inputs, family = mixed_batch(head), owner.config.model_type
-        mrope.patch(part, "hope")
-        expected = generate(on_variant("hope", family), inputs)
-        assert_same_generation(generate(head, inputs), expected)
-        owner.save_pretrained(tmp_path / family)
-        assert (
-            mrope.load(tmp_path / family) == mrope.describe(part).scheme != mrope.load(stock(family).config)
-        )
-        assert_same_generation(generate(getattr(mrope.patch(owner), "thinker", owner), inputs), expected)
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_omni"])
+@pytest.mark.parametrize("then", ["patch", "unpatch"])
+def test_a_model_whose_part_alone_is_on_another_scheme_is_not_saved(family, then, tmp_path):
+    peft = pytest.importorskip("peft")
+    whole = whole_omni(family) if "omni" in family else stock(family)
+    head = getattr(whole, "thinker", whole)
+    inputs, part = mixed_batch(head), head.model if head is whole else head
+    mrope.patch(part, "hope")
+    expected = generate(on_variant("hope", family), inputs)
+    assert_same_generation(generate(head, inputs), expected)
+    adapted = peft.get_peft_model(copy.deepcopy(whole), peft.LoraConfig(target_modules=["q_proj"]))
+    for use in (whole.save_pretrained, adapted.save_pretrained, lambda _: mrope.patch(whole)):
+        with pytest.raises(ValueError, match="must be on the scheme of its part"):
+            use(tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+    if then == "patch":
+        mrope.patch(whole, mrope.describe(whole).scheme)
+    else:
+        with pytest.warns(UserWarning, match="stock scheme"):
+            mrope.unpatch(whole)
+        expected = generate(stock(family), inputs)
+    whole.save_pretrained(tmp_path)
+    assert mrope.load(tmp_path) == mrope.load(part.config) == mrope.describe(whole).scheme
+    assert bool(mrope.describe(whole).differences) == (then == "patch")
+    assert_same_generation(generate(head, inputs), expected)
 
 
-def test_a_part_of_a_patched_model_is_not_unpatched_alone():
-    model = on_variant("hope")
-    before = structure(model)
-    with pytest.raises(ValueError, match="must be the whole"):
-        mrope.unpatch(model.model)
-    assert structure(model) == before
+def test_a_part_of_a_patched_model_keeps_the_scheme_of_the_whole():
+    model, omni = on_variant("hope"), mrope.patch(whole_omni("qwen2_5_omni"), "hope")
+    for whole, part in ((model, model.model), (omni, omni.thinker)):
+        before = structure(whole)
+        assert mrope.patch(part) is part
+        for change in (mrope.unpatch, lambda each: mrope.patch(each, "mrope-i")):
+            with pytest.raises(ValueError, match="must be the whole"):
+                change(part)
+        assert structure(whole) == before
+
+
+def test_a_model_without_a_head_leaves_a_config_that_it_shares_alone():
+    config = tiny.config("qwen3_vl")
+    ours, other = (transformers.AutoModel.from_config(config) for _ in range(2))
+    own = mrope.load(config)
+    assert mrope.load(mrope.patch(ours, "hope").config) == own.variant("hope")
+    assert mrope.load(other.config) == own

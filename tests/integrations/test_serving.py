@@ -229,3 +229,34 @@ def test_next_position_follows_the_latest_mask_unless_it_is_given_one():
     assert mrope.next_position(cache, torch.ones_like(mask)).tolist() == [9]
     with pytest.raises(ValueError, match="cover the cache's 1 rows of 13 tokens"):
         mrope.next_position(cache, mask[:, :5])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_vl"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_row_that_is_overwritten_in_place_takes_the_positions_of_its_source(family, mode):
+    model = patched(family)
+    rows = [
+        tiny.sample(model, 4),
+        tiny.sample(model, *((9,) if family == "qwen3" else (1, IMAGE, 1)), seed=1),
+    ]
+    first, step = tiny.batch(rows, "right"), tiny.sample(model, 1)
+    with mode():
+        cache = cache_of(model(**first))
+        for layer in cache.layers:
+            layer.keys[0], layer.values[0] = layer.keys[1], layer.values[1]
+        logits = model(step["input_ids"].repeat(2, 1), past_key_values=cache).logits
+        assert_same(logits, full_prefill(model, rows[1], step).expand(2, -1, -1))
+
+
+def test_a_conversation_goes_on_after_generate_was_stopped_between_steps():
+    def stop(input_ids, scores):
+        if input_ids.shape[1] == prompt["input_ids"].shape[1] + 2:
+            fed.append(input_ids[:, -2:])
+            raise KeyboardInterrupt
+        return scores
+
+    model, cache, fed = patched(), DynamicCache(), []
+    prompt, then = tiny.sample(model, 2, IMAGE, 1), tiny.sample(model, 1, TALL_IMAGE, 1)
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, prompt, past_key_values=cache, logits_processor=[stop])
+    assert_same(feed(model, cache, then), full_prefill(model, prompt, as_text(fed[0]), then))

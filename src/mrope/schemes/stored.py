@@ -19,10 +19,9 @@ _REPLACED = ("rope_type", "rope_theta", "mrope_section", "hidden_act", "peft_typ
 
 def read_stored(config: Mapping[str, Any]) -> Scheme | None:
     """Refuses rotary settings that were written in later: they would describe another scheme than this."""
-    holder = config if STORED_KEY in config else config.get("thinker_config")
-    if not isinstance(holder, Mapping) or holder.get(STORED_KEY) is None:
+    if config.get(STORED_KEY) is None:
         return None
-    scheme, inner = Scheme.from_dict(holder[STORED_KEY]), config.get("thinker_config") or config
+    scheme, inner = Scheme.from_dict(config[STORED_KEY]), config.get("thinker_config") or config
     sections = [each for each in (config, inner, inner.get("text_config")) if isinstance(each, Mapping)]
     for section, key in product(sections, ("rope_parameters", "rope_scaling")):
         if isinstance(settings := section.get(key), Mapping) and _is_edited(settings):

@@ -28,7 +28,7 @@ class TextAttention(Override):
         segments = segments if segments is not None and segments.unmasked else None
         # Under one mask, SDPA would score every token of a packed row against every other.
         by_sample = segments is not None and inputs.get("attention_mask") is None
-        by_sample = by_sample and not torch.compiler.is_compiling()
+        by_sample = by_sample and not torch.compiler.is_compiling() and bool(segments and segments.lengths)
         table = _table_to_fuse(self, inputs, even_without_kernel=by_sample)
         if segments is not None and not (by_sample and table is not None):
             device = inputs["hidden_states"].device
@@ -61,11 +61,19 @@ def why_masked(decoder: Any) -> str | None:
         module = getattr(layer, "self_attn", None)
         if module is None:
             continue
+        if not hands_arguments_on(layer):
+            return "someone has replaced a decoder layer's forward"
         if not isinstance(module, TextAttention) or instance_method(module) is not None:
             return "someone has replaced an attention module or its forward"
         if module._mrope.unknown:
             return module._mrope.why_not(module)
     return None
+
+
+def hands_arguments_on(layer: Any) -> bool:
+    """Whether `segments` is sure to reach the modules of a decoder layer. torch's wrappers let it through."""
+    home: str = type(layer).forward.__module__
+    return home.startswith("torch.") or (home.startswith("transformers.") and instance_method(layer) is None)
 
 
 def _table_to_fuse(module: Any, inputs: dict[str, Any], even_without_kernel: bool = False) -> Table | None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from mrope.integrations.hf import overrides
 from mrope.integrations.hf.overrides import Override
-from mrope.integrations.hf.state import Patch
+from mrope.integrations.hf.state import Patch, patch_of
 from mrope.schemes import Scheme, load, stored
 from mrope.schemes.stock import stock_settings
 from mrope.schemes.stored import CLASS_KEY, STORED_KEY
@@ -44,13 +44,24 @@ def check_config_agrees(model: Any) -> None:
         )
 
 
+def check_parts_agree(model: Any) -> None:
+    """`patch` on a part can't reach the config of the model around it, which would be saved as stock."""
+    patch = None if isinstance(model, Saving) else patch_of(model)
+    if patch is not None and patch.scheme != patch.original_scheme:
+        raise ValueError(
+            f"the whole {type(model).__name__} must be on the scheme of its part, or its checkpoints would "
+            "not say so; got only the part patched. Call mrope.patch(model, mrope.describe(model).scheme)"
+        )
+
+
 @contextmanager
 def marked_adapters(model: Any, adapters: dict[str, Any]) -> Iterator[None]:
     """An adapter is saved without the model's config, so it gets a scheme that its base does not have."""
     check_config_agrees(model)
     patch, originals = model._mrope, dict(adapters)
+    is_changed = patch.scheme != patch.original_scheme or patch.config_was_edited
     try:
-        for name, adapter in originals.items() if patch.scheme != patch.original_scheme else ():
+        for name, adapter in originals.items() if is_changed else ():
             adapters[name] = copy.copy(adapter)  # Other models may have been adapted with the same object.
             entries = {STORED_KEY: patch.scheme.to_dict(), CLASS_KEY: type(model).__name__}
             overrides.override(adapters[name], (_AdapterConfig,), entries)
@@ -98,19 +109,20 @@ def write_scheme(model: nn.Module, root: Any, scheme: Scheme, patch: Patch) -> N
         else:
             text.rope_parameters = settings
 
-    if _may_be_a_part(root):  # The model around it, which we can't see, must save the scheme too.
-        _copy_into(root.config, config)
-        return
-    for module in model.modules():  # Other instances may share the old config.
+    # Other instances may share the old config. A part that was patched alone has a copy of its own.
+    by_class = {type(each): each for each in _configs_within(config)}
+    for module in model.modules():
         held = vars(module)
-        held.update({name: copies[id(x)] for name, x in held.items() if _is_config(x) and id(x) in copies})
+        for name, old in [(name, x) for name, x in held.items() if _is_config(x)]:
+            is_of_a_part = isinstance(module, Override) and type(old) in by_class
+            held[name] = copies.get(id(old), by_class[type(old)] if is_of_a_part else old)
 
 
-def configs_within(config: Any) -> Iterator[Any]:
+def _configs_within(config: Any) -> Iterator[Any]:
     yield config
     for value in vars(config).values():
         if _is_config(value):
-            yield from configs_within(value)
+            yield from _configs_within(value)
 
 
 def _store(config: Any, scheme: Scheme) -> None:
@@ -124,19 +136,6 @@ def _store(config: Any, scheme: Scheme) -> None:
     )
     for holder in (config, inner):
         setattr(holder, STORED_KEY, scheme.to_dict())
-
-
-def _may_be_a_part(root: Any) -> bool:
-    return root.config.model_type.endswith("_thinker") or (
-        root.base_model is root and not root.can_generate()
-    )
-
-
-def _copy_into(target: Any, source: Any) -> None:
-    for ours, theirs in zip(list(configs_within(target)), configs_within(source), strict=True):
-        settings = {name: x for name, x in vars(theirs).items() if not _is_config(x)}
-        vars(ours).pop(STORED_KEY, None)
-        vars(ours).update(settings)
 
 
 def _is_config(value: object) -> bool:

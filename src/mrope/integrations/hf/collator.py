@@ -11,10 +11,11 @@ from mrope.integrations.hf.media_positions import positions_of
 from mrope.integrations.hf.segments import (
     NEEDS_PATCH_IF_RECURRENT,
     Segments,
+    begins_again,
     check_uncut,
-    describe_placement,
-    lengths_from_counts,
+    find_lengths,
 )
+from mrope.integrations.hf.state import describe_placement
 from mrope.positions.kinds import AUDIO, TEXT, kinds_of_tokens
 from mrope.schemes import load
 
@@ -146,12 +147,10 @@ def _read_lengths(sample: Mapping[str, Any], shape: tuple[int, int]) -> list[int
         name, lengths = "seq_lengths", torch.as_tensor(sample["seq_lengths"]).flatten().tolist()
     elif sample.get("position_ids") is not None and sample.get("attention_mask") is None:
         ids = torch.as_tensor(sample["position_ids"])
-        if ids.dim() == 3 and len(ids) == 3:  # No row of these counts tokens.
+        counts = ids[0] if ids.dim() == 3 else torch.atleast_2d(ids)
+        if (ids.dim() == 3 and len(ids) == 3) or not begins_again(counts):  # Of three, no row counts tokens.
             return [length] * rows
-        name, lengths = (
-            "position_ids",
-            lengths_from_counts(ids[0] if ids.dim() == 3 else torch.atleast_2d(ids)),
-        )
+        name, lengths = "position_ids", find_lengths(counts)
     else:
         return [length] * rows
     if sum(lengths) != rows * length or min(lengths) < 0:
@@ -194,7 +193,7 @@ def _check_pixels(part: Mapping[str, Tensor]) -> None:
 
 
 def _check_audio(part: Mapping[str, Tensor]) -> None:
-    types = part.get("mm_token_type_ids")
+    types = part.get(TYPES)
     tokens = 0 if types is None else int((types == AUDIO).sum())
     features, mask = (part.get(key) for key in AUDIO_KEYS)
     if (features is None) != (tokens == 0):

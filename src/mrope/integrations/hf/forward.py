@@ -8,12 +8,12 @@ from torch import Tensor
 from transformers import Cache
 
 from mrope.integrations.hf import position_cache
-from mrope.integrations.hf.attention import TextAttention, why_masked
+from mrope.integrations.hf.attention import TextAttention, hands_arguments_on, why_masked
 from mrope.integrations.hf.call import Call, read_call
 from mrope.integrations.hf.inputs import Inputs, cache_in, tokens_in
 from mrope.integrations.hf.media_positions import Margins
 from mrope.integrations.hf.overrides import Override, by_name
-from mrope.integrations.hf.segments import Segments, lengths_from_counts
+from mrope.integrations.hf.segments import Segments, find_lengths
 from mrope.integrations.hf.state import Patch
 
 
@@ -77,25 +77,29 @@ class Decoder(Override):
 def _keep_samples_apart(decoder: Any, inputs: Inputs, segments: Segments) -> None:
     position_ids, device = inputs["position_ids"], tokens_in(inputs).device
     shape = position_ids.shape[-2:]
-    inputs.update(segments=segments, use_cache=False)
-    if inputs.get("attention_mask") is not None:  # The caller's own, built for attention.
-        return
-    if shape[0] == 1 and why_masked(decoder) is None:
-        # With this mask transformers builds none of tokens by tokens.
+    # A graph that read the lengths would serve only this batch.
+    lengths = () if torch.compiler.is_compiling() and not decoder._mrope.recurrent else segments.lengths
+    has_own_mask = inputs.get("attention_mask") is not None  # One that is built for attention.
+    obstacle = why_masked(decoder)
+    unmasked = not has_own_mask and shape[0] == 1 and obstacle is None
+    inputs.update(
+        segments=Segments(lengths, segments.sample_ids.to(device), unmasked=unmasked), use_cache=False
+    )
+    if decoder._mrope.recurrent and not all(map(hands_arguments_on, decoder.layers)):
+        raise ValueError("packed samples need transformers' own forward in recurrent layers; got another")
+    if unmasked:  # With this mask transformers builds none of tokens by tokens.
         inputs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=device)
-        inputs["segments"] = Segments(segments.lengths, segments.sample_ids.to(device), unmasked=True)
+    if unmasked or has_own_mask:
         return
-    attentions = [module for module in decoder.modules() if isinstance(module, TextAttention)]
-    if decoder.config._attn_implementation not in ("sdpa", "eager") or attentions[0]._mrope.unknown:
+    is_unknown = any(isinstance(x, TextAttention) and x._mrope.unknown for x in decoder.modules())
+    if is_unknown or decoder.config._attn_implementation not in ("sdpa", "eager"):
         inputs.update(segments.varlen(device))
-    if position_ids.dim() == 2 and not torch.compiler.is_compiling():
-        # transformers begins a sample wherever these ids do not rise by one.
-        rises = torch.nn.functional.pad(position_ids.diff() == 1, (1, 0))
-        if tuple(lengths_from_counts(rises)) != segments.lengths:
-            raise ValueError(
-                "the positions of packed samples must rise by one within each, and by no other step between "
-                f"them, unless attention runs sample by sample; it does not, because {why_masked(decoder)}"
-            )
+    if position_ids.dim() == 2 and lengths and tuple(find_lengths(position_ids)) != lengths:
+        reason = obstacle or "the batch has several rows"
+        raise ValueError(
+            "the positions of packed samples must rise by one within each, and by no other step between "
+            f"them, unless attention runs sample by sample; it does not, because {reason}"
+        )
 
 
 def _add_margins(inputs: Inputs, margins: Margins, decoder: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mrope.integrations.hf.overrides import instance_method
+from mrope.integrations.hf.overrides import instance_method, transformers_own
 from mrope.integrations.hf.rotary_embedding import Rotary
 from mrope.rotary import QKNorm
 from mrope.rotary.internals import has_hooks
@@ -20,8 +20,6 @@ _COMMON_NAMES = """ALL_ATTENTION_FUNCTIONS _attn_implementation attention_dropou
 _TEXT_NAMES = "apply_rotary_pos_emb chunk layer_idx o_proj sigmoid size sliding_window update"
 _VISION_NAMES = """append apply_rotary_pos_emb_vision cat get_max_seqlen is_flash_attention_requested k
     num_heads out_proj permute proj q qkv split tolist unbind unsqueeze v zip"""
-# transformers decorates its functions with those of the other two, such as `no_grad`.
-_OWN_PACKAGES = ("transformers.", "kernels.", "torch.utils.")
 _PROJECTIONS = (("qkv", "proj"), ("q", "k", "v", "proj"), ("q_proj", "k_proj", "v_proj", "out_proj"))
 
 
@@ -94,17 +92,6 @@ class Fusion:
                 q, k = q_norm(q), k_norm(k)
         # Never in place: a hook may hold what the projections returned.
         return self.rope.forward(q, k, table, norm)
-
-
-def transformers_own(function: Any) -> Any:
-    """`function` without the wrappers of others, or None if transformers' own is not beneath them."""
-    if isinstance(function, torch.nn.Module):  # The `kernels` package makes a module of a function.
-        return function if type(function).__module__.startswith("transformers.") else None
-    beneath = getattr(function, "__wrapped__", None)
-    if beneath is not None and (own := transformers_own(beneath)) is not beneath:
-        return own
-    home = getattr(function, "__globals__", {}).get("__name__", "")  # `wraps` copies `__module__`, not this.
-    return function if home.startswith(_OWN_PACKAGES) else beneath
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

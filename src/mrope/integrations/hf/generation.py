@@ -45,10 +45,11 @@ class Generation(Override):
         if kwargs.get("position_ids") is not None:
             return stock_generate(*args, **kwargs)
         run = Generating(given)
-        result = stock_generate(*args, positions=run, **kwargs)
-        if run.cache is not None and run.tokens is not None:
-            position_cache.write(run.cache, _with_answer(run.tokens, run.cache), self._mrope.digest)
-        return result
+        try:
+            return stock_generate(*args, positions=run, **kwargs)
+        finally:  # Also when a streamer or Ctrl-C stops it, so that the conversation can go on.
+            if run.cache is not None and run.tokens is not None and position_cache.is_complete(run.cache):
+                position_cache.write(run.cache, _with_answer(run.tokens, run.cache), self._mrope.digest)
 
     def _validate_model_kwargs(self, model_kwargs: Inputs) -> None:
         super()._validate_model_kwargs(_without_run(model_kwargs))  # type: ignore[misc]

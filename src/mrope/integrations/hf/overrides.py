@@ -14,6 +14,8 @@ from typing import Any, ClassVar, SupportsIndex
 from torch import nn
 
 Mixins = tuple[Any, ...]  # Subclasses of `Override`.
+# transformers decorates its functions with those of the other two, such as `no_grad`.
+_OWN_PACKAGES = ("transformers.", "kernels.", "torch.utils.")
 
 
 class Override:
@@ -44,6 +46,13 @@ def stock_class(module: Any) -> Any:
     return module._stock if isinstance(module, Override) else type(module)
 
 
+def outermost(module: nn.Module, kind: type) -> list[Any]:
+    """The modules of that class in `module`, itself included, that lie inside no other."""
+    if isinstance(module, kind):
+        return [module]
+    return list(dict.fromkeys(found for child in module.children() for found in outermost(child, kind)))
+
+
 def instance_method(module: Any, name: str = "forward") -> Any:
     """What someone has put on the instance in place of the method of its class, or None.
 
@@ -51,6 +60,17 @@ def instance_method(module: Any, name: str = "forward") -> Any:
     """
     found = module.__dict__.get(_slot(module, name))
     return None if getattr(found, "__func__", None) is getattr(type(module), name) else found
+
+
+def transformers_own(function: Any) -> Any:
+    """`function` without the wrappers of others, or None if transformers' own is not beneath them."""
+    if isinstance(function, nn.Module):  # The `kernels` package makes a module of a function.
+        return function if type(function).__module__.startswith("transformers.") else None
+    beneath = getattr(function, "__wrapped__", None)
+    if beneath is not None and (own := transformers_own(beneath)) is not beneath:
+        return own
+    home = getattr(function, "__globals__", {}).get("__name__", "")  # `wraps` copies `__module__`, not this.
+    return function if home.startswith(_OWN_PACKAGES) else beneath
 
 
 def check_overridable(path: str, module: nn.Module, mixins: Mixins) -> None:

@@ -13,9 +13,9 @@ from mrope.integrations.hf.segments import (
     NEEDS_PATCH_IF_RECURRENT,
     VARLEN,
     Segments,
+    begins_again,
     check_uncut,
-    describe_placement,
-    lengths_from_counts,
+    find_lengths,
 )
 from mrope.integrations.hf.state import Patch
 from mrope.positions.result import Positions
@@ -27,31 +27,32 @@ def find_segments(patch: Patch, decoder: Any, inputs: Inputs, given: Positions |
             check_uncut(inputs)  # Before the tower trips over its pixels.
         return inputs.pop("segments")  # type: ignore[no-any-return]
     bounds = inputs.get("cu_seq_lens_q") if given is None or given.cu_seqlens is None else given.cu_seqlens
-    position_ids = inputs.get("position_ids")
-    if bounds is None:
-        if position_ids is None or cache_in(inputs) is not None or inputs.get("attention_mask") is not None:
-            return None
-        # Flat ids that begin again are one sequence to a stock model that keeps a cache.
-        is_flat = position_ids.dim() == 2 and (not keeps_cache(decoder, inputs) or has_pictures(inputs))
-        if not is_flat and (position_ids.dim() == 2 or len(position_ids) != 4):
-            return None
-    if is_tracing() and position_ids is not None and not patch.recurrent and not has_pictures(inputs):
-        if bounds is not None and cache_in(inputs) is None:
+    position_ids, is_cached = inputs.get("position_ids"), keeps_cache(decoder, inputs)
+    is_bare = position_ids is not None and cache_in(inputs) is None and inputs.get("attention_mask") is None
+    if is_bare and is_tracing() and not patch.recurrent and not has_pictures(inputs):
+        if bounds is not None:
             inputs["use_cache"] = False  # transformers then finds the samples without leaving the graph.
         return None
-    return _read_bounds(inputs, bounds, keeps_cache(decoder, inputs))  # type: ignore[no-any-return]
+    if bounds is not None:
+        return _read_bounds(inputs, bounds)  # type: ignore[no-any-return]
+    return _read_position_ids(inputs, is_cached) if is_bare else None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _read_bounds(inputs: Inputs, bounds: Tensor | None, is_cached: bool) -> Segments | None:
+def _read_position_ids(inputs: Inputs, is_cached: bool) -> Segments | None:
+    ids, rows = inputs["position_ids"], len(tokens_in(inputs))
+    is_flat = ids.dim() == 2
+    # Whoever asks for a cache has one sequence, in which positions may repeat.
+    if (is_flat and inputs.get("use_cache")) or (not is_flat and len(ids) != 4):
+        return None
+    counts = (ids if is_flat else ids[0]).expand(rows, -1)
+    is_lone_sample = is_flat and not is_cached and has_pictures(inputs)  # From a padding-free collator.
+    return Segments.of(find_lengths(counts)) if is_lone_sample or begins_again(counts) else None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _read_bounds(inputs: Inputs, bounds: Tensor) -> Segments:
     rows, length = tokens_in(inputs).shape[:2]
-    if bounds is None:
-        position_ids = inputs["position_ids"]
-        lengths = lengths_from_counts(
-            (position_ids if position_ids.dim() == 2 else position_ids[0]).expand(rows, -1)
-        )
-        is_padding_free = position_ids.dim() == 2 and not is_cached and has_pictures(inputs)
-        return Segments.of(lengths) if len(lengths) > rows or is_padding_free else None
     ends = bounds.tolist()
     if (
         ends[0] != 0
@@ -70,9 +71,9 @@ def place_packed(
     patch: Patch, decoder: Any, inputs: Inputs, given: Positions | None, segments: Segments
 ) -> Tensor:
     """The position ids for the stock decoder. It takes out of `inputs` what would let the samples meet."""
-    if segments.placement not in (None, describe_placement(patch.scheme)):
+    if segments.placement not in (None, patch.placement):
         raise ValueError(
-            f"the collator must place tokens as the model does, by {describe_placement(patch.scheme)}; "
+            f"the collator must place tokens as the model does, by {patch.placement}; "
             f"got {segments.placement}. Make it from model.config after mrope.patch"
         )
     if cache_in(inputs) is not None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from mrope.integrations.hf import checkpoint, overrides, rotary_embedding
 from mrope.integrations.hf.overrides import Override
-from mrope.integrations.hf.state import Patch
+from mrope.integrations.hf.state import Patch, patch_of
 from mrope.schemes import Scheme, load
 from mrope.schemes.compatibility import check_fit
 from mrope.schemes.families import DECODERS, FAMILIES, TEXT_FAMILIES, THINKERS
@@ -32,14 +32,29 @@ def patch(model: Model, scheme: Scheme | str | None = None) -> Model:
     stock_config = checkpoint.stock_config(root.config)
     original = earlier.original_scheme if earlier else load(stock_config)
     wanted = _choose(scheme, current)
+    if earlier and not _is_whole(root):
+        if wanted != earlier.scheme:
+            raise ValueError(
+                "model must be the whole one that was patched for its scheme to change; got a part"
+            )
+        return model
+    if earlier is None and scheme is None:
+        checkpoint.check_parts_agree(root)
     check_fit(wanted, original, root.config)
     parts, paths = find_parts(root, original), {x: path for path, x in model.named_modules(prefix="model")}
     settings = earlier.original_settings if earlier else checkpoint.text_config(stock_config).rope_parameters
+    edited = [
+        paths[module]
+        for module, spec in parts.rotary_modules(original)
+        if not isinstance(module, Override) and not rotary_embedding.follows(module, spec)
+    ]
     is_sliding = "sliding_attention" in (getattr(parts.decoder.config, "layer_types", None) or ())
     state = Patch(
         scheme=wanted,
         original_scheme=original,
         original_settings=copy.deepcopy(settings),
+        config_was_edited=earlier.config_was_edited if earlier else bool(edited),
+        model_type=root.config.model_type,
         decoder_name=parts.decoder_name,
         audio_start=getattr(parts.head.config, "audio_start_token_id", None),
         recurrent=bool(parts.recurrent_modules()),
@@ -49,13 +64,15 @@ def patch(model: Model, scheme: Scheme | str | None = None) -> Model:
     for module, (mixins, _) in changes.items():
         if not isinstance(module, Override):
             overrides.check_overridable(paths[module], module, mixins)
-    if not isinstance(scheme, Scheme):
-        for module, spec in parts.rotary_modules(original):
-            if not isinstance(module, Override):
-                rotary_embedding.check_follows_config(paths[module], module, spec)
+    if edited and not isinstance(scheme, Scheme):
+        raise ValueError(
+            f"{edited[0]} must rotate as the model's config says; got other angles, so the config or "
+            "inv_freq was edited after loading. Say which scheme to run: "
+            "mrope.patch(model, mrope.load(model.config)) takes the config's"
+        )
 
-    with overrides.all_or_nothing([*paths, *checkpoint.configs_within(root.config)]):
-        if wanted != current:
+    with overrides.all_or_nothing(paths):
+        if wanted != current or (earlier is None and patch_of(root)):
             checkpoint.write_scheme(model, root, wanted, state)
         for module, (mixins, context) in changes.items():
             overrides.override(module, mixins, context)
@@ -70,8 +87,8 @@ def unpatch(model: Model) -> Model:
         return model
     for module, path in patched.items():
         overrides.check_restorable(path, module)
-    roots = [root for root in _outermost(model) if isinstance(vars(root).get("_mrope"), Patch)]
-    if any(not isinstance(root, checkpoint.Saving) for root in roots):
+    roots = overrides.outermost(model, Override)
+    if not all(map(_is_whole, roots)):
         raise ValueError("model must be the whole one that was patched; got a part of it")
     changed = [root for root in roots if root._mrope.scheme != root._mrope.original_scheme]
     if changed:
@@ -79,8 +96,7 @@ def unpatch(model: Model) -> Model:
             "the model goes back to its stock scheme, which is wrong for weights trained on another",
             stacklevel=2,
         )
-    configs = [config for root in changed for config in checkpoint.configs_within(root.config)]
-    with overrides.all_or_nothing([*model.modules(), *configs]):
+    with overrides.all_or_nothing(model.modules()):
         for root in changed:
             checkpoint.write_scheme(model, root, root._mrope.original_scheme, root._mrope)
         for module in patched:
@@ -92,12 +108,12 @@ def find_root(model: nn.Module) -> Any:
     """The one transformers model that `model` is or wraps."""
     require_transformers()
     _check_module(model)
-    found = _outermost(model)
+    found = overrides.outermost(model, require_transformers().PreTrainedModel)
     if len(found) != 1:
         raise ValueError(
             f"model must be or wrap one transformers model; got {type(model).__name__} with {len(found)}"
         )
-    return found.pop()
+    return found[0]
 
 
 def _choose(scheme: object, current: Scheme) -> Scheme:
@@ -130,7 +146,6 @@ def _check_module(model: object) -> None:
         raise ValueError(f"model must be a transformers model; got {type(model).__name__}")
 
 
-def _outermost(module: nn.Module) -> set[Any]:
-    if isinstance(module, require_transformers().PreTrainedModel):
-        return {module}
-    return set().union(*map(_outermost, module.children()))
+def _is_whole(root: Any) -> bool:
+    """Whether a patched module is the model that `patch` was given, and not a part of that."""
+    return checkpoint.Saving in root._mixins and root._mrope.model_type == root.config.model_type

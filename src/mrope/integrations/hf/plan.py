@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from mrope.integrations.hf import rotary_embedding
 from mrope.integrations.hf.attention import TextAttention, VisionAttention
 from mrope.integrations.hf.checkpoint import Saving
 from mrope.integrations.hf.forward import Decoder, Entrance, RopeIndex
-from mrope.integrations.hf.fusion import Fusion, transformers_own
+from mrope.integrations.hf.fusion import Fusion
 from mrope.integrations.hf.generation import Generation
-from mrope.integrations.hf.overrides import Mixins, Override, stock_class
+from mrope.integrations.hf.overrides import Mixins, Override, outermost, stock_class
 from mrope.integrations.hf.rotary_embedding import Rotary, TextRotary, Tower, VisionRotary, WindowedTower
 from mrope.integrations.hf.segments import Recurrent
 from mrope.integrations.hf.state import Patch
@@ -30,14 +31,13 @@ class Parts(NamedTuple):
     head: Any
     decoder: Any
     decoder_name: str
-    joined: Any  # The model that holds the decoder and the tower. It and the rest are None for text alone.
-    tower: Any
-    tower_rotary: Any
+    joined: Any  # The model that holds the decoder and the tower; None for text alone.
+    towers: list[tuple[Any, Any]]  # Each with its rotary module. PEFT's `modules_to_save` makes copies.
 
     def rotary_modules(self, scheme: Scheme) -> Iterator[tuple[Any, Spec]]:
         yield self.decoder.rotary_emb, scheme.text
         if scheme.vision is not None:
-            yield self.tower_rotary, scheme.vision
+            yield from ((rotary, scheme.vision) for _, rotary in self.towers)
 
     def recurrent_modules(self) -> list[nn.Module]:
         return _children_named(self.decoder, "linear_attn", "ple")
@@ -54,17 +54,16 @@ def find_parts(root: Any, stock: Scheme) -> Parts:
         )
     (owner, _, name), decoder = decoders[0][0].rpartition("."), decoders[0][1]
     joined = head.get_submodule(owner) if stock.rule else None
-    if stock.vision is None:
-        return Parts(root, head, decoder, name, joined, None, None)
+    models = [] if stock.vision is None else _models_within(head.get_submodule(owner))
     towers = [
-        (child, module)
-        for child in head.get_submodule(owner).children()
-        for module in child.modules()
-        if child is not decoder and type(module).__name__.endswith("RotaryEmbedding")
+        (model, module)
+        for model in models
+        for module in model.modules()
+        if model is not decoder and type(module).__name__.endswith("RotaryEmbedding")
     ]
-    if len(towers) != 1:
-        raise ValueError(f"model must have one vision tower with a rotary embedding; got {len(towers)}")
-    return Parts(root, head, decoder, name, joined, *towers[0])
+    if stock.vision is not None and not towers:
+        raise ValueError("model must have a vision tower with a rotary embedding; got none")
+    return Parts(root, head, decoder, name, joined, towers)
 
 
 def plan(parts: Parts, patch: Patch) -> dict[nn.Module, tuple[Mixins, object]]:
@@ -95,21 +94,18 @@ def _plan_rotation(parts: Parts, patch: Patch) -> Iterator[Change]:
     yield from _plan_attention(_children_named(parts.decoder, "self_attn"), rotary, TextAttention)
     if scheme.vision is None or stock.vision is None:
         return
-    rotary = _rotary(parts.tower_rotary, scheme.vision, stock.vision)
-    yield parts.tower_rotary, VisionRotary, rotary
-    yield from _plan_attention(_children_named(parts.tower, "attn", "self_attn"), rotary, VisionAttention)
-    yield parts.tower, Tower, scheme
-    if hasattr(parts.tower, "window_size"):
-        yield parts.tower, WindowedTower, scheme
+    for tower, module in parts.towers:
+        rotary = _rotary(module, scheme.vision, stock.vision)
+        yield module, VisionRotary, rotary
+        yield from _plan_attention(_children_named(tower, "attn", "self_attn"), rotary, VisionAttention)
+        yield tower, Tower, scheme
+        if hasattr(tower, "window_size"):
+            yield tower, WindowedTower, scheme
 
 
 def _rotary(module: Any, spec: Spec, stock: Spec) -> Rotary:
     if isinstance(module, Override):
         stays_float32 = vars(module)["_mrope"].stays_float32
-    elif transformers_own(type(module).forward) is not type(module).forward:
-        raise ValueError(
-            f"{type(module).__name__}.forward must be transformers' own, since ours takes its place"
-        )
     else:
         stays_float32 = rotary_embedding.run_stock(module, stock, torch.bfloat16)[1].dtype == torch.float32
     return Rotary(Rope(spec), stays_float32, not rotary_embedding.fits_stock_attention(spec, stock))
@@ -129,6 +125,10 @@ def _plan_attention(modules: list[Any], rotary: Rotary, mixin: type[Override]) -
                 f"since mrope's attention can't stand in for {stock.__name__}: {obstacle}"
             )
         yield module, mixin, fusions[stock]
+
+
+def _models_within(module: nn.Module) -> list[nn.Module]:
+    return [model for child in module.children() for model in outermost(child, PreTrainedModel)]
 
 
 def _child_names(module: nn.Module) -> set[str]:

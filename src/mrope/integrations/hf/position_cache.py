@@ -1,8 +1,8 @@
 """Where each token of a cache is. That is kept on the cache, not on the model that conversations share.
 
-The record lies on the first attention layer, beside the keys that it was written for. Whoever crops,
-reorders, joins or refills the cache changes those keys. The rows are then matched by their keys, and a token
-that matches nothing has no known position. So no method of the cache needs to be watched.
+The record lies on the first attention layer, with a checksum of each key that it was written for. Whoever
+crops, reorders, joins or refills the cache changes those keys. The rows are then matched by their checksums,
+and one that matches none has no known position. So no method of the cache needs to be watched.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,6 @@ from mrope.rotary import internals
 PADDING = -1  # Beside the values of mm_token_type_ids.
 UNKNOWN_ID = -1
 _RECORD, _INTERRUPTED = "_mrope_record", "_mrope_interrupted"
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Cursor(NamedTuple):
@@ -64,8 +63,8 @@ class Tokens(NamedTuple):
 class _Record(NamedTuple):
     tokens: Tokens
     digest: str | None  # Of the scheme; None for keys that suit any.
-    keys: Tensor
-    checksums: Tensor | None  # Only of a static layer, whose keys are overwritten in place.
+    keys: Tensor  # Only to tell whether the layer has a new tensor, in which equal rows may have moved.
+    checksums: Tensor
     steps: int = 0  # Tokens of text that follow `tokens` in every row. Decoding only counts them.
 
 
@@ -111,8 +110,8 @@ def check_known(known: Tensor) -> None:
         raise ValueError(
             "the cache must have been filled by a patched model, or come with position_ids; the position "
             f"after the last token of row {int(known.flatten().int().argmin())} is unknown. It is also "
-            "unknown inside an image or a video, unless the rest of that follows with its grid, and after an "
-            "image that was placed by position_ids, where positions= would tell it"
+            "unknown after the keys were cast or edited, inside an image or a video unless the rest follows "
+            "with its grid, and after an image that position_ids placed, where positions= would tell it"
         )
 
 
@@ -133,35 +132,32 @@ def read(cache: Any, digest: str | None) -> Tokens | None:
     length = 0 if cache is None else length_of(cache)
     if not length:
         return None
-    _check_complete(cache)
+    if not is_complete(cache):
+        raise ValueError(
+            "the cache must hold the same tokens in every layer; got one whose last forward pass was "
+            "interrupted. Fill a new cache"
+        )
     layer = _first_attention_layer(cache)
     record: _Record | None = getattr(layer, _RECORD, None)
     if record is None:
         return _unseen(rows_of(cache), length, layer.keys.device)
+    tokens = record.tokens
     if record.steps:
-        tokens = record.tokens.followed_by(
-            text_after(record.tokens.cursor_after(record.tokens.visible(None)), record.steps)
-        )
-        record = _Record(tokens, record.digest, record.keys, None)
-    if _is_current(record, layer):
-        tokens = record.tokens
-    else:
-        if getattr(cache, "offloading", False):  # The keys may be on their way between devices.
-            torch.accelerator.synchronize()
-        tokens = _match_rows(record, layer, length)
+        tokens = tokens.followed_by(text_after(tokens.cursor_after(tokens.visible(None)), record.steps))
+    if torch.compiler.is_compiling() or not _is_current(record, cache):
+        tokens = _match_rows(tokens, record, cache)
     if digest and record.digest and digest != record.digest and tokens.known.any():
         raise ValueError("the cache must have been filled on the model's scheme; got one from another scheme")
     return tokens
 
 
-def write(cache: Any, tokens: Tokens, digest: str | None) -> None:
+def write(cache: Any, tokens: Tokens, digest: str | None, steps: int = 0) -> None:
     """Record all the tokens that `cache` holds."""
-    layer, length = _first_attention_layer(cache), tokens.next.shape[1]
-    if layer is None or length != length_of(cache):  # A hook has compressed the cache.
+    layer = _first_attention_layer(cache)
+    if layer is None or tokens.next.shape[1] + steps != length_of(cache):  # A hook has compressed the cache.
         return
-    checksums = _checksums(layer.keys, length) if layer.is_compileable else None
     # Made anew, since torch.compile in 2.11 can't return a tuple that `_replace` made.
-    setattr(layer, _RECORD, _Record(Tokens(*tokens), digest, layer.keys, checksums))
+    setattr(layer, _RECORD, _Record(Tokens(*tokens), digest, layer.keys, _checksums(cache), steps))
     setattr(cache.layers[0], _INTERRUPTED, None)
 
 
@@ -170,14 +166,13 @@ def next_step(cache: Any, digest: str, rows: int, mask: Tensor | None) -> Tensor
 
     None if the call is anything else. After the forward pass, `count_step` takes the place of `write`.
     """
-    layer = _first_attention_layer(cache)
-    record: _Record | None = getattr(layer, _RECORD, None)
-    if record is None or record.digest != digest or not _is_current(record, layer):
+    record: _Record | None = getattr(_first_attention_layer(cache), _RECORD, None)
+    if record is None or record.digest != digest or not _is_current(record, cache):
         return None
     tokens = record.tokens
     if len(tokens.next) != rows or getattr(cache.layers[0], _INTERRUPTED, None):
         return None
-    if mask is not None and (mask.shape != (rows, layer.get_seq_length() + 1) or not mask[:, -2:].all()):
+    if mask is not None and (mask.shape != (rows, length_of(cache) + 1) or not mask[:, -2:].all()):
         return None
     if not record.steps and not (tokens.known[:, -1] & (tokens.kinds[:, -1] != PADDING)).all():
         return None
@@ -185,11 +180,8 @@ def next_step(cache: Any, digest: str, rows: int, mask: Tensor | None) -> Tensor
 
 
 def count_step(cache: Any) -> None:
-    layer = _first_attention_layer(cache)
-    record: _Record = getattr(layer, _RECORD)
-    counted = _Record(record.tokens, record.digest, layer.keys, None, record.steps + 1)
-    if _is_current(counted, layer):  # Or a hook has compressed the cache.
-        setattr(layer, _RECORD, counted)
+    record: _Record = getattr(_first_attention_layer(cache), _RECORD)
+    write(cache, record.tokens, record.digest, record.steps + 1)
 
 
 def mark_interrupted(cache: Any, layers: int) -> None:
@@ -198,23 +190,21 @@ def mark_interrupted(cache: Any, layers: int) -> None:
         setattr(cache.layers[0], _INTERRUPTED, layers)
 
 
-def _is_current(record: _Record, layer: Any) -> bool:
-    if record.keys is not layer.keys or record.checksums is not None:
-        return False
-    return bool(record.tokens.next.shape[1] + record.steps == layer.get_seq_length())
-
-
-def _check_complete(cache: Any) -> None:
+def is_complete(cache: Any) -> bool:
+    """False if a forward pass was interrupted between two layers."""
     layers = getattr(cache.layers[0], _INTERRUPTED, None)
     if layers is None:
-        return
+        return True
     # A recurrent layer can't say what it has seen.
     lengths = {int(layer.get_seq_length()) if hasattr(layer, "keys") else None for layer in cache.layers}
-    if len(lengths) > 1 or len(cache.layers) < layers:
-        raise ValueError(
-            "the cache must hold the same tokens in every layer; got one whose last forward pass was "
-            "interrupted. Fill a new cache"
-        )
+    return len(lengths) == 1 and len(cache.layers) >= layers
+
+
+def _is_current(record: _Record, cache: Any) -> bool:
+    if record.keys is not _first_attention_layer(cache).keys:
+        return False
+    length = record.tokens.next.shape[1] + record.steps
+    return length == length_of(cache) and torch.equal(record.checksums, _checksums(cache))
 
 
 def _first_attention_layer(cache: Any) -> Any:
@@ -229,34 +219,38 @@ def _unseen(rows: int, length: int, device: torch.device) -> Tokens:
     return tokens._replace(known=~tokens.known)
 
 
-def _checksums(keys: Tensor, length: int) -> Tensor:
-    """The exact sum of the bits of each key's first head. A window holds only the last of `length` keys."""
+def _checksums(cache: Any) -> Tensor:
+    """The exact sum of the bits of each key's first head. A window holds only the last keys."""
+    if getattr(cache, "offloading", False):  # The keys may be on their way between devices.
+        torch.accelerator.synchronize()
+    keys: Tensor = _first_attention_layer(cache).keys
     if keys.dim() != 4:
         return keys.new_zeros(1, 0, dtype=torch.int32)
-    return keys.detach()[:, 0, :length].view(_INTEGERS[keys.itemsize]).sum(-1, dtype=torch.int32)
+    return keys.detach()[:, 0, : length_of(cache)].view(torch.int32).sum(-1, dtype=torch.int32)
 
 
 def _row_hashes(values: Tensor) -> Tensor:
     return (values.long() * torch.arange(1, 2 * values.shape[1] + 1, 2, device=values.device)).sum(1)
 
 
-def _match_rows(record: _Record, layer: Any, length: int) -> Tokens:
-    """Find for each row the recorded one with the same keys, in the columns that both hold."""
-    recorded_rows, recorded = record.tokens.next.shape
-    device, shared = record.tokens.next.device, min(recorded, length)
-    before = _checksums(record.keys, recorded) if record.checksums is None else record.checksums
-    now = _checksums(layer.keys, length)
+def _match_rows(tokens: Tokens, record: _Record, cache: Any) -> Tokens:
+    """Find for each row the one among `tokens` with the same keys, in the columns that both hold."""
+    (recorded_rows, recorded), length = tokens.next.shape, length_of(cache)
+    device, shared = tokens.next.device, min(recorded, length)
+    before, now = record.checksums, _checksums(cache)
     first_before, first_now = recorded - before.shape[1], length - now.shape[1]
     first = max(first_before, first_now)
     width = max(shared - first, 0)
     hashes_before = _row_hashes(before[:, first - first_before :][:, :width]).to(device).expand(recorded_rows)
     hashes_now = _row_hashes(now[:, first - first_now :][:, :width]).to(device)
     matches = hashes_now[:, None] == hashes_before
-    if record.keys is layer.keys and len(matches) == recorded_rows:  # Rows never move within one tensor.
-        matches = matches & torch.eye(recorded_rows, dtype=torch.bool, device=device)
+    if record.keys is _first_attention_layer(cache).keys and len(matches) == recorded_rows:
+        # In the same tensor, a row whose keys are unchanged has not moved.
+        stayed = matches & torch.eye(recorded_rows, dtype=torch.bool, device=device)
+        matches = torch.where(stayed.any(1, keepdim=True), stayed, matches)
 
     source = matches.int().argmax(1)
-    tokens = record.tokens.map(lambda field: field[:, :shared])
+    tokens = tokens.map(lambda field: field[:, :shared])
     # Rows with the same keys can still go on in different places, and then nothing tells them apart.
     real = tokens.visible(None)
     places = _row_hashes((tokens.next * tokens.known * 1024 + tokens.taken + 1) * real)

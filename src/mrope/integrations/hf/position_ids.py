@@ -225,13 +225,15 @@ def _check_no_gaps(request: Request, cached: Tokens) -> None:
     if request.mask is None or torch.compiler.is_compiling():
         return
     seen = request.mask.clone()
-    seen[:, : request.length] |= cached.visible(None).to(seen.device)
+    if request.patch.recurrent:  # Its state has those that are hidden now in it.
+        seen[:, : request.length] |= cached.visible(None).to(seen.device)
     after_first = seen.cumsum(1) > 0
     before_last = request.mask.flip(1).cumsum(1).flip(1) > 0
     if (gaps := after_first & before_last & ~request.mask).any():
         layers = "recurrent layers" if request.patch.recurrent else "a sliding window"
         row, index = gaps.nonzero()[0].tolist()
         raise ValueError(
-            f"attention_mask must hide only the start of a row, since {layers} can't skip tokens; got a gap "
-            f"in row {row} at index {index}. Give each conversation a cache of its own, or prefill it again"
+            f"attention_mask must hide only padding at the start of a row, since {layers} can't skip tokens; "
+            f"got a gap in row {row} at index {index}. Give each conversation a cache of its own, or prefill "
+            "it again"
         )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mrope.integrations.hf.overrides import Override, stock_class
+from mrope.integrations.hf.overrides import Override, transformers_own
 from mrope.rotary import Rope, Table
 from mrope.rotary.internals import version_of
 from mrope.schemes import Scheme
@@ -77,27 +77,27 @@ def fits_stock_attention(spec: Spec, stock: Spec) -> bool:
 
 def run_stock(module: Any, spec: Spec, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Ids of one step along each axis in turn, and the stock module's sines for them."""
+    forward = type(module).forward
+    if transformers_own(forward) is not forward:
+        raise ValueError(
+            f"{type(module).__name__}.forward must be transformers' own, since ours takes its place"
+        )
     ids = torch.eye(len(spec.axes_read), dtype=torch.long, device=module.inv_freq.device)
     given = {"t": ids, "hw": ids.T, "thw": ids[:, None]}[spec.axes_read]
     # Past the instance, whose hooks are not meant for this call.
-    _, sin = stock_class(module).forward(module, ids.new_zeros(1, 1, 1, dtype=dtype), given)
+    _, sin = forward(module, ids.new_zeros(1, 1, 1, dtype=dtype), given)
     return ids, sin.reshape(len(ids), -1)
 
 
-def check_follows_config(path: str, module: Any, spec: Spec) -> None:
-    """Refuse a stock module that rotates otherwise than the config says, since `patch` follows the config."""
+def follows(module: Any, spec: Spec) -> bool:
+    """Whether a stock rotary module gives the angles of `spec`, as far as that can be told."""
     if module.inv_freq.is_meta:
-        return
+        return True
     ids, found = run_stock(module, spec, torch.float32)
     rotary = Rotary(Rope(spec), stays_float32=True, table_only=False)
     _, expected = rotary.embeddings(ids.cpu(), torch.empty(0, device="cpu"))
     # float16 keeps a small frequency only to 2^-25.
-    if found.shape != expected.shape or not torch.allclose(found.cpu(), expected, _FREQUENCY_TOLERANCE, 1e-7):
-        raise ValueError(
-            f"{path} must rotate as the model's config says; got other angles, so the config or inv_freq was "
-            "edited after loading. Say which scheme to run: mrope.patch(model, mrope.load(model.config)) "
-            "takes the config's"
-        )
+    return found.shape == expected.shape and torch.allclose(found.cpu(), expected, _FREQUENCY_TOLERANCE, 1e-7)
 
 
 class TextRotary(Override):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from mrope.integrations.hf.overrides import Override
-from mrope.schemes import Scheme
 
 VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # Stock recurrent layers ignore the bounds of samples. They pass this argument on beside their own of that
@@ -57,10 +56,6 @@ class Segments:
         return mask & together if mask.dtype == torch.bool else mask.masked_fill(~together, -torch.inf)
 
 
-def describe_placement(scheme: Scheme) -> str:
-    return f"{scheme.layout or 'its own layout'} under {scheme.rule}"
-
-
 def check_uncut(batch: Mapping[str, Any]) -> None:
     """accelerate cuts each tensor of a dispatched batch to one row. That loses bounds and pixels."""
     segments, bounds = batch.get("segments"), batch.get("cu_seq_lens_q")
@@ -72,12 +67,17 @@ def check_uncut(batch: Mapping[str, Any]) -> None:
         )
 
 
-def lengths_from_counts(counts: Tensor) -> list[int]:
-    """The samples of `[batch, seq]` positions that begin again at 0 with each."""
-    is_first = counts == 0
-    is_first[:, 0] = True
+def find_lengths(position_ids: Tensor) -> list[int]:
+    """The samples of `[batch, seq]` ids. As for transformers, one begins wherever they do not rise by one."""
+    is_first = torch.nn.functional.pad(position_ids.diff() != 1, (1, 0), value=True)
     firsts = is_first.flatten().nonzero().flatten()
-    return firsts.diff(append=firsts.new_tensor([counts.numel()])).tolist()
+    return firsts.diff(append=firsts.new_tensor([position_ids.numel()])).tolist()
+
+
+def begins_again(position_ids: Tensor) -> bool:
+    """Whether `[batch, seq]` ids are those of packed samples. Pruned ids jump too, but never back."""
+    steps = position_ids.diff()
+    return bool(((steps < 0) | ((steps == 0) & (position_ids[:, 1:] == 0))).any() and position_ids.any())
 
 
 def attend_apart(

@@ -17,15 +17,23 @@ class Patch:
     scheme: Scheme
     original_scheme: Scheme  # The one that `unpatch` goes back to, and the settings that give it.
     original_settings: dict[str, Any]
+    config_was_edited: bool  # After loading, so the checkpoint of the weights has another scheme.
+    model_type: str  # Of the outermost model that was patched.
     decoder_name: str  # The decoder's attribute in the model that joins it to the tower.
     audio_start: int | None
     recurrent: bool  # Some layers carry a state from token to token, so no mask can hide a token from them.
     window: int | None  # Of the layers with sliding attention.
     digest: str = field(init=False)  # Caches carry it, so that keys of two schemes are never mixed.
+    placement: str = field(init=False)  # The same for the batches of a collator.
 
     def __post_init__(self) -> None:
+        vars(self)["placement"] = describe_placement(self.scheme)
         document = self.scheme.to_dict() | {"origin": None}  # Equal schemes may differ in that.
         vars(self)["digest"] = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def describe_placement(scheme: Scheme) -> str:
+    return f"{scheme.layout or 'its own layout'} under {scheme.rule}"
 
 
 def patch_of(model: object) -> Patch | None:

@@ -80,6 +80,10 @@ class StreamingCache(DynamicCache):
         held = position_cache.read(self, self._digest)
         if held is None or tokens.dim() != 2 or tokens.shape[1] <= held.input_ids.shape[1]:
             return
+        if list(self._frame_starts) == [
+            0
+        ]:  # One frame and no prompt: the next may well have the same tokens.
+            return
         given, ids = tokens[0].long().cpu().numpy().tobytes(), held.input_ids[0].cpu()
         begin = self._frame_starts[0] if self._frame_starts else len(ids)
         # The ids of generated tokens are not recorded, so each part is compared up to the first of those.

@@ -1,4 +1,4 @@
-"""The few places where PEFT, the Trainer and TRL work past the model, and would lose its scheme.
+"""The few places where transformers, PEFT and TRL work past a patched model, and would lose its scheme.
 
 Nothing on a model instance can reach them, so these functions of theirs are wrapped once they are imported.
 The wrappers leave every model and checkpoint alone that is on its stock scheme.
@@ -9,16 +9,18 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 import wrapt
 
 from mrope.integrations.hf import checkpoint, loading, position_cache
+from mrope.integrations.hf.overrides import outermost
 from mrope.integrations.hf.patch import patch
 from mrope.integrations.hf.state import patch_of
 from mrope.schemes import Scheme, load
+from mrope.schemes.releases import require_transformers
 from mrope.schemes.stored import read_stored
 
 
@@ -30,9 +32,10 @@ class _ModelId(str):
 
 def install() -> None:
     wrappers = (
+        ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", _save_whole),
+        ("transformers.trainer", "Trainer.train", _train),
         ("peft.peft_model", "PeftModel.save_pretrained", _save_adapter),
         ("peft.peft_model", "PeftModel.get_prompt", _place_prefix),
-        ("transformers.trainer", "Trainer.train", _check_resumed),
         ("trl.trainer.utils", "get_config_model_id", _name_with_scheme),
         ("trl.trainer.utils", "create_model_from_path", _load_on_scheme),
     )
@@ -40,49 +43,60 @@ def install() -> None:
         wrapt.register_post_import_hook(partial(_wrap, name, wrapper), module)
 
 
-def _wrap(name: str, wrapper: Callable[..., Any], module: Any) -> None:
+def _wrap(path: str, wrapper: Callable[..., Any], module: Any) -> None:
     try:
-        original = wrapt.resolve_path(module, name)[2]
+        owner, name, original = wrapt.resolve_path(module, path)
     except AttributeError:
         warnings.warn(
-            f"{module.__name__} has no {name}, so this release can lose the scheme of a patched model",
+            f"{module.__name__} has no {path}, so this release can lose the scheme of a patched model",
             stacklevel=2,
         )
         return
-    wrapped = wrapt.wrap_function_wrapper(module, name, wrapper)
+
+    @wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
     package = module.__name__.partition(".")[0] + "."
-    for each in [loaded for path, loaded in list(sys.modules.items()) if path.startswith(package)]:
+    for each in [loaded for key, loaded in list(sys.modules.items()) if key.startswith(package)]:
         if getattr(each, "__dict__", {}).get(name) is original:  # It was imported there by name.
             setattr(each, name, wrapped)
 
 
-def _save_adapter(save: Any, model: Any, args: Any, kwargs: Any) -> Any:
+def _save_whole(save: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    checkpoint.check_parts_agree(model)
+    return save(model, *args, **kwargs)
+
+
+def _save_adapter(save: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     base = model.get_base_model()
     if not isinstance(base, checkpoint.Saving):
-        return save(*args, **kwargs)
+        return _save_whole(save, model, *args, **kwargs)
     with checkpoint.marked_adapters(base, model.peft_config):
-        return save(*args, **kwargs)
+        return save(model, *args, **kwargs)
 
 
-def _place_prefix(get_prompt: Any, model: Any, args: Any, kwargs: Any) -> Any:
+def _place_prefix(get_prompt: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Prefix tuning makes a cache of learned keys, which stand for text at the start."""
-    prompt = get_prompt(*args, **kwargs)
+    prompt = get_prompt(model, *args, **kwargs)
     if isinstance(model.get_base_model(), checkpoint.Saving) and hasattr(prompt, "layers"):
         ends = torch.arange(position_cache.length_of(prompt), device=model.device) + 1
-        position_cache.write(
-            prompt, position_cache.text(ends.expand(position_cache.rows_of(prompt), -1)), None
-        )
+        tokens = position_cache.text(ends.expand(position_cache.rows_of(prompt), -1))
+        position_cache.write(prompt, tokens, None)
     return prompt
 
 
-def _check_resumed(train: Any, trainer: Any, args: Any, kwargs: Any) -> Any:
+def _train(train: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """The Trainer takes only the weights from a checkpoint, for the model that it was given."""
+    for model in outermost(trainer.model, require_transformers().PreTrainedModel):
+        checkpoint.check_parts_agree(model)  # Now, and not at the first checkpoint.
     folder = args[0] if args else kwargs.get("resume_from_checkpoint")
     if folder is True:
         folder = sys.modules["transformers.trainer_utils"].get_last_checkpoint(trainer.args.output_dir)
     if folder and os.path.isdir(folder):
         _check_same_scheme(trainer.model, os.fspath(folder))
-    return train(*args, **kwargs)
+    return train(trainer, *args, **kwargs)
 
 
 def _check_same_scheme(model: Any, folder: str) -> None:
@@ -100,23 +114,22 @@ def _check_same_scheme(model: Any, folder: str) -> None:
         )
 
 
-def _name_with_scheme(get_name: Any, _: None, args: Any, kwargs: Any) -> Any:
+def _name_with_scheme(get_name: Any, config: Any) -> Any:
     """TRL builds a reference model by loading the checkpoint of this name again."""
-    name = _ModelId(get_name(*args, **kwargs))
+    name = _ModelId(get_name(config))
     with suppress(ValueError):  # A family that we don't know.
-        name.scheme = load(args[0] if args else kwargs["config"])
+        name.scheme = load(config)
         return name
     return str(name)
 
 
-def _load_on_scheme(create: Any, _: None, args: Any, kwargs: Any) -> Any:
-    name = args[0] if args else kwargs["model_id"]
-    document = loading.read_config(name, kwargs)
+def _load_on_scheme(create: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
+    document = loading.read_config(model_id, kwargs)
     scheme = saved = read_stored(document)
-    if isinstance(name, _ModelId):
+    if isinstance(model_id, _ModelId):
         with suppress(ValueError):
-            scheme = None if saved is None and name.scheme == load(document) else name.scheme
+            scheme = None if saved is None and model_id.scheme == load(document) else model_id.scheme
     if saved is not None:
-        kwargs = loading.with_stock_config(loading.find_class(name, document), document, kwargs)
-    model = create(*args, **kwargs)
+        kwargs = loading.with_stock_config(loading.find_class(model_id, document), document, kwargs)
+    model = create(str(model_id), *args, **kwargs)
     return model if scheme is None else patch(model, scheme)
