@@ -236,7 +236,7 @@ def test_a_model_whose_part_alone_is_on_another_scheme_is_not_saved(family, then
 
 
 def test_a_part_of_a_patched_model_keeps_the_scheme_of_the_whole():
-    model, omni = on_variant("hope"), mrope.patch(whole_omni("qwen2_5_omni"), "hope")
+    model, omni = on_variant("v2pe"), mrope.patch(whole_omni("qwen2_5_omni"), "v2pe")
     for whole, part in ((model, model.model), (omni, omni.thinker)):
         before = structure(whole)
         assert mrope.patch(part) is part
