@@ -129,3 +129,14 @@ def test_bad_use_is_refused():
     with pytest.raises(ValueError, match="tokens_to_remove must be an integer from -3 to 0; got -4"):
         cache.crop(-4)
     assert cache.get_seq_length() == 6
+
+
+def test_a_second_frame_with_the_tokens_of_the_first_is_new():
+    model = patched()
+    cache, first = mrope.StreamingCache(model, 4), tiny.sample(model, IMAGE)
+    second = tiny.sample(model, IMAGE, 4, seed=1)
+    show(model, cache, first)
+    cache.start_frame()
+    assert_same_generation(
+        generate(model, second, past_key_values=cache), generate(model, joined(first, second))
+    )

@@ -161,15 +161,17 @@ def _drop_cached(inputs: Inputs, window: _Window, repeated: Array, cached: Token
         is_placeholder = window.kinds == medium.kind
         wanted = is_placeholder.sum(1)
         finished = (earlier == medium.kind).sum(1) - is_placeholder[:, : window.reopened].sum(1)
-        has_pixels = inputs.get(medium.pixels) is not None
-        # Pixels beside new tokens alone are meant for those, unless they are of an unfinished video.
-        may_be_cached = finished.any() and (is_repeated or not has_pixels or cached.taken[:, -1].any())
-        sizes = medium.sizes(inputs, rule)
-        if not wanted.any() and (may_be_cached or not medium.has_features(inputs)):
-            media.drop_items(inputs, medium)
-        elif may_be_cached and sizes.sum() == finished.sum() + wanted.sum():
-            is_wanted = np.tile([False, True], len(wanted)).repeat(np.stack([finished, wanted], 1).ravel())
-            media.select_items(inputs, medium, is_wanted[sizes.cumsum() - 1].nonzero()[0], rule)
+        # Pixels beside new tokens alone are meant for those.
+        may_be_cached = finished.any() and (is_repeated or inputs.get(medium.pixels) is None)
+        if not wanted.any():
+            is_between_frames = finished.any() and cached.taken[:, -1].any()
+            if may_be_cached or is_between_frames or not medium.has_features(inputs):
+                media.drop_items(inputs, medium)
+            continue
+        counts, ends = np.stack([finished, wanted], 1).ravel(), medium.sizes(inputs, rule).cumsum()
+        if may_be_cached and np.isin(counts.cumsum(), [0, *ends]).all() and counts.sum() == ends[-1]:
+            is_wanted = np.tile([False, True], len(wanted)).repeat(counts)
+            media.select_items(inputs, medium, np.flatnonzero(is_wanted[ends - 1]), rule)
 
     keys = [key for key in AUDIO_KEYS if inputs.get(key) is not None]
     if keys and inputs.get("input_ids") is not None and (repeated == AUDIO).any():

@@ -76,28 +76,18 @@ class StreamingCache(DynamicCache):
             raise ValueError("attention_mask must be all ones with a StreamingCache; got padding")
 
     def check_new(self, tokens: Tensor) -> None:
-        """Refuse a prompt that brings the prompt and the latest frame of the stream again."""
+        """Refuse a prompt for `generate` that holds the stream's prompt and frames again."""
         held = position_cache.read(self, self._digest)
         if held is None or tokens.dim() != 2 or tokens.shape[1] <= held.input_ids.shape[1]:
             return
-        if list(self._frame_starts) == [
-            0
-        ]:  # One frame and no prompt: the next may well have the same tokens.
+        ids = held.input_ids[0]
+        starts = [start for start in self._frame_starts if start < len(ids)]
+        if starts == [0]:  # One frame and no prompt prove nothing: the next may have the same tokens.
             return
-        given, ids = tokens[0].long().cpu().numpy().tobytes(), held.input_ids[0].cpu()
-        begin = self._frame_starts[0] if self._frame_starts else len(ids)
-        # The ids of generated tokens are not recorded, so each part is compared up to the first of those.
-        prompt, frames = (
-            part[(part != position_cache.UNKNOWN_ID).cumprod(0) == 1] for part in ids.tensor_split([begin])
-        )
-        if (
-            len(prompt) + len(frames)
-            and given.startswith(prompt.numpy().tobytes())
-            and frames.numpy().tobytes() in given
-        ):
-            raise ValueError(
-                "a StreamingCache takes only new tokens; got the conversation that it holds again"
-            )
+        prompt, frames = map(_known_start, ids.tensor_split(starts[:1] or [len(ids)]))
+        given = _known_start(tokens[0])
+        if prompt + frames and given.startswith(prompt) and frames in given:
+            raise ValueError("a StreamingCache takes only new tokens; got the conversation that it holds")
 
     def crop(self, tokens_to_remove: int) -> None:
         """Forget the last `-tokens_to_remove` tokens, all of which must belong to the latest frame."""
@@ -138,6 +128,11 @@ class StreamingCache(DynamicCache):
         prompt = prompt._replace(next=prompt.next + (gap_end - prompt_end))
         position_cache.write(self, prompt.followed_by(tokens.map(lambda field: field[:, end:])), self._digest)
         self._frame_starts = deque(start - (end - begin) for start in self._frame_starts if start >= end)
+
+
+def _known_start(input_ids: Tensor) -> bytes:
+    """The ids up to the first that is not recorded, such as a generated one. Bytes are quick to search."""
+    return input_ids[(input_ids != position_cache.UNKNOWN_ID).cumprod(0) == 1].long().cpu().numpy().tobytes()
 
 
 def _next_after(tokens: position_cache.Tokens, length: int) -> float:
