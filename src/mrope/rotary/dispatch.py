@@ -1,6 +1,7 @@
 """How a call runs, forward and backward: on real memory, through an operator, or on the reference."""
 
 import sys
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import compress
 from typing import Any
@@ -39,7 +40,7 @@ def rotate(operation: type[Forward], tensors: Tensors, options: Options, inplace
     elif (plan := eager.plan_for(operation, tensors, options, inplace)).plain:
         recorded = plan.requires_grad and torch.is_grad_enabled()
         if not inplace:
-            return _Rotation.apply(plan, *tensors) if recorded else plan.run(tensors)
+            return _run_recorded(plan, *tensors) if recorded else plan.run(tensors)
         plan.check_writable(tensors)
         if not recorded:
             torch.autograd.graph.increment_version(tensors[:2])
@@ -157,4 +158,5 @@ class _Rotation(torch.autograd.Function):
         return None, *_backward(ctx, q_grad, k_grad)  # Autograd ignores a surplus of None.
 
 
+_run_recorded: Callable[..., Tensors] = _Rotation.apply
 operators.register_autograd(_save_for_backward, _backward)

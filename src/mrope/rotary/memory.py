@@ -2,8 +2,10 @@
 
 from functools import lru_cache
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from mrope.rotary.checks import name_of
@@ -14,7 +16,7 @@ Footprint = tuple[tuple[int, ...], tuple[int, ...], int]
 # A tensor's place among the inputs, its bytes per element, its span and its name.
 Extent = tuple[int, int, int, str]
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_OVERLAP_SEARCH_STEPS = 100_000
+_OVERLAP_SEARCH_STEPS: Any = 100_000  # Some of NumPy's stubs allow only -1 and 0.
 
 
 def span(x: Tensor) -> int:
@@ -94,7 +96,7 @@ def _may_repeat_elements(x: Tensor) -> bool:
 def _overlap(first: Footprint, second: Footprint, gap: int) -> bool:
     """Exact, because views of one packed qkv tensor interleave without touching."""
 
-    def outline(footprint: Footprint, address: int) -> np.ndarray:
+    def outline(footprint: Footprint, address: int) -> NDArray[Any]:
         shape, strides, itemsize = footprint
         interface = {"shape": shape, "strides": strides, "typestr": f"V{itemsize}", "data": (address, True)}
         return np.asarray(SimpleNamespace(__array_interface__=interface))
@@ -103,6 +105,6 @@ def _overlap(first: Footprint, second: Footprint, gap: int) -> bool:
     origin = 1 << 60
     try:
         arrays = outline(first, origin), outline(second, origin + gap)
-        return np.shares_memory(*arrays, max_work=_OVERLAP_SEARCH_STEPS)  # type: ignore[arg-type]
+        return np.shares_memory(*arrays, max_work=_OVERLAP_SEARCH_STEPS)
     except np.exceptions.TooHardError:
         return True
