@@ -60,7 +60,7 @@ def prefill(model: Any, inputs: dict[str, torch.Tensor], compiled: bool) -> Work
 
 
 def decode(model: Any, inputs: dict[str, torch.Tensor], compiled: bool) -> Work:
-    """One step as `generate` takes it, which compiles only on a static cache. The step is then undone."""
+    """One step of a decoding loop, which compiles only on a static cache. The step is then undone."""
     length = inputs["input_ids"].shape[1]
     if compiled:
         cache = transformers.StaticCache(model.config, max_cache_len=length + 1)
@@ -82,6 +82,12 @@ def decode(model: Any, inputs: dict[str, torch.Tensor], compiled: bool) -> Work:
     return work
 
 
+def generate(model: Any, inputs: dict[str, torch.Tensor], compiled: bool) -> Work:
+    """After a short prompt, so that decoding is what is timed."""
+    prompt = inputs["input_ids"][:, :2]
+    return lambda: model.generate(prompt, min_new_tokens=8, max_new_tokens=8, do_sample=False)
+
+
 @torch.no_grad()
 def main() -> None:
     options = parse_options(
@@ -97,9 +103,9 @@ def main() -> None:
     # Both models pass through the same functions. Each gets graphs of its own, for its exact shapes.
     torch._dynamo.config.recompile_limit = 64
     torch._dynamo.config.automatic_dynamic_shapes = False
-    tasks = {f"prefill of {tokens} tokens, half an image": prefill, "decode a token": decode}
+    tasks = {f"prefill of {tokens} tokens, half an image": prefill, "decode a token by hand": decode}
     for compiled in (False,) if options.eager else (False, True):
-        for name, task in tasks.items():
+        for name, task in (tasks if compiled else tasks | {"generate 8 tokens": generate}).items():
             torch.compiler.reset()
             contenders = {"stock": task(stock, inputs, compiled), "ours": task(patched, inputs, compiled)}
             times = measure(contenders, options)

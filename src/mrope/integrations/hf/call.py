@@ -27,7 +27,7 @@ class Call:
     segments: Segments | None = None
     margins: Margins | None = None
     deltas: Tensor | None = None
-    is_step: bool = False  # One more token of text in every row, which the record only counts.
+    step_to: int = 0  # The cache's new length after a decoding step, whose token the record only counts.
 
 
 @dataclass
@@ -106,7 +106,7 @@ def _read_rows(patch: Patch, decoder: Any, inputs: Inputs, given: Positions | No
     rows, new = tokens_in(inputs).shape[:2]
     if isinstance(cache, StreamingCache):
         cache.check_input(patch.digest, rows, inputs.pop("attention_mask", None))
-    is_plain_step = new == 1 and cache is not None and given is None and position_ids is None
+    is_plain_step = new == 1 and cache is not None and given is None
     if is_plain_step and (step := _read_step(patch, inputs, rows)) is not None:
         return step
     cached = position_cache.read(cache, patch.digest)
@@ -132,8 +132,15 @@ def _read_step(patch: Patch, inputs: Inputs, rows: int) -> Call | None:
         return None
     if mask is not None and (not isinstance(mask, Tensor) or patch.recurrent or patch.window):
         return None
-    ids = position_cache.next_step(cache_in(inputs), patch.digest, rows, mask)
-    return None if ids is None else Call(ids.expand(3, -1, -1) if patch.scheme.rule else ids, is_step=True)
+    cache, position_ids = cache_in(inputs), inputs.get("position_ids")
+    ids = position_cache.next_step(cache, patch.digest, rows, mask)
+    if ids is None:
+        return None
+    if position_ids is None:
+        position_ids = ids.expand(3, -1, -1) if patch.scheme.rule else ids
+    elif (position_ids[-3:] if position_ids.dim() == 3 else position_ids).to(ids.device).ne(ids).any():
+        return None
+    return Call(position_ids, step_to=position_cache.length_of(cache) + 1)
 
 
 def _is_static_graph(cache: Any) -> bool:

@@ -65,8 +65,8 @@ class Decoder(Override):
         except BaseException:
             position_cache.mark_interrupted(cache_in(inputs), len(self.layers))
             raise
-        if call.is_step:
-            position_cache.count_step(cache_in(inputs))
+        if call.step_to:
+            position_cache.count_step(cache_in(inputs), call.step_to)
         elif call.tokens is not None:
             for output in outputs if isinstance(outputs, tuple) else outputs.values():
                 if isinstance(output, Cache):

@@ -63,7 +63,7 @@ class Tokens(NamedTuple):
 class _Record(NamedTuple):
     tokens: Tokens
     digest: str | None  # Of the scheme; None for keys that suit any.
-    keys: Tensor  # Only to tell whether the layer has a new tensor, in which equal rows may have moved.
+    keys: Tensor  # Only to tell whether the layer has other memory now, in which equal rows may have moved.
     checksums: Tensor
     steps: int = 0  # Tokens of text that follow `tokens` in every row. Decoding only counts them.
 
@@ -144,8 +144,10 @@ def read(cache: Any, digest: str | None) -> Tokens | None:
     tokens = record.tokens
     if record.steps:
         tokens = tokens.followed_by(text_after(tokens.cursor_after(tokens.visible(None)), record.steps))
-    if torch.compiler.is_compiling() or not _is_current(record, cache):
+    if torch.compiler.is_compiling() or not _is_unchanged(record, cache):
         tokens = _match_rows(tokens, record, cache)
+    elif length < tokens.next.shape[1]:
+        tokens = tokens.map(lambda field: field[:, :length])
     if digest and record.digest and digest != record.digest and tokens.known.any():
         raise ValueError("the cache must have been filled on the model's scheme; got one from another scheme")
     return tokens
@@ -162,26 +164,28 @@ def write(cache: Any, tokens: Tokens, digest: str | None, steps: int = 0) -> Non
 
 
 def next_step(cache: Any, digest: str, rows: int, mask: Tensor | None) -> Tensor | None:
-    """A quick `read` for decoding: the position of one token right after the last of an untouched cache.
+    """A quick `read` for decoding: the position of one token right after the cache's last, `[batch, 1]`.
 
     None if the call is anything else. After the forward pass, `count_step` takes the place of `write`.
     """
     record: _Record | None = getattr(_first_attention_layer(cache), _RECORD, None)
-    if record is None or record.digest != digest or not _is_current(record, cache):
+    if record is None or record.digest != digest or getattr(cache.layers[0], _INTERRUPTED, None):
         return None
-    tokens = record.tokens
-    if len(tokens.next) != rows or getattr(cache.layers[0], _INTERRUPTED, None):
+    tokens, length = record.tokens, length_of(cache)
+    steps = length - tokens.next.shape[1]
+    if len(tokens.next) != rows or steps < 0 or not _is_unchanged(record, cache):
         return None
-    if mask is not None and (mask.shape != (rows, length_of(cache) + 1) or not mask[:, -2:].all()):
+    if mask is not None and (mask.shape != (rows, length + 1) or not mask[:, -2:].all()):
         return None
     if not record.steps and not (tokens.known[:, -1] & (tokens.kinds[:, -1] != PADDING)).all():
         return None
-    return tokens.next[:, -1:] + record.steps
+    return tokens.next[:, -1:] + steps
 
 
-def count_step(cache: Any) -> None:
+def count_step(cache: Any, length: int) -> None:
+    """`length` is that of the cache with the new token."""
     record: _Record = getattr(_first_attention_layer(cache), _RECORD)
-    write(cache, record.tokens, record.digest, record.steps + 1)
+    write(cache, record.tokens, record.digest, length - record.tokens.next.shape[1])
 
 
 def mark_interrupted(cache: Any, layers: int) -> None:
@@ -200,11 +204,17 @@ def is_complete(cache: Any) -> bool:
     return len(lengths) == 1 and len(cache.layers) >= layers
 
 
-def _is_current(record: _Record, cache: Any) -> bool:
-    if record.keys is not _first_attention_layer(cache).keys:
+def _is_unchanged(record: _Record, cache: Any) -> bool:
+    """Whether the cache holds the recorded keys where they were, though it may have lost the last ones."""
+    keys, lost = (
+        _first_attention_layer(cache).keys,
+        record.tokens.next.shape[1] + record.steps - length_of(cache),
+    )
+    if lost < 0 or (
+        keys is not record.keys and (not keys.numel() or keys.data_ptr() != record.keys.data_ptr())
+    ):
         return False
-    length = record.tokens.next.shape[1] + record.steps
-    return length == length_of(cache) and torch.equal(record.checksums, _checksums(cache))
+    return torch.equal(record.checksums[:, : max(record.checksums.shape[1] - lost, 0)], _checksums(cache))
 
 
 def _first_attention_layer(cache: Any) -> Any:
