@@ -25,7 +25,7 @@ def fresh_plans(monkeypatch):
     """For a test that changes which backend serves a device."""
     monkeypatch.setattr(eager, "_plans", {})
     monkeypatch.setattr(eager, "_latest", defaultdict(dict))
-    monkeypatch.setattr(kernels, "_given_up", set())
+    monkeypatch.setattr(kernels.fallback, "_given_up", set())
 
 
 @pytest.fixture(params=["reference", "numba", "triton"])

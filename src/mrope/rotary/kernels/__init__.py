@@ -1,30 +1,17 @@
 """The reference, which defines the operations, and a kernel for each kind of device that has one."""
 
-import warnings
 from functools import cache
 from importlib.util import find_spec
 
 import torch
 
 from mrope.rotary.kernels.contract import Backend
-
-_given_up: set[torch.device] = set()
+from mrope.rotary.kernels.fallback import give_up, has_given_up
 
 
 def select(device: torch.device, dtype: torch.dtype) -> Backend | None:
     """The kernels for such tensors, imported on first use; None where only the reference serves."""
     return None if has_given_up(device) else _load(device, dtype)
-
-
-def give_up(device: torch.device, reason: str) -> None:
-    """Leave `device` to the reference from now on, and say so once."""
-    if device not in _given_up:
-        _given_up.add(device)
-        warnings.warn(f"mrope uses its slower reference on {device}: {reason}", stacklevel=2)
-
-
-def has_given_up(device: torch.device) -> bool:
-    return device in _given_up
 
 
 @cache

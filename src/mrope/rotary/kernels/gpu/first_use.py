@@ -10,8 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from mrope.rotary import kernels
-from mrope.rotary.kernels import angles, reference
+from mrope.rotary.kernels import angles, fallback, reference
 from mrope.rotary.kernels.contract import Job, Strides, Tensors
 from mrope.rotary.kernels.gpu import launches
 
@@ -43,14 +42,14 @@ def is_capturing(device: torch.device) -> bool:
 
 def _try(device: torch.device, name: str, check: Callable[[], None]) -> bool:
     # A check waits for the card, which a CUDA graph's capture forbids. It is left to a later call.
-    if kernels.has_given_up(device) or is_capturing(device):
+    if fallback.has_given_up(device) or is_capturing(device):
         return False
     try:
         check()
     except torch.OutOfMemoryError:  # no fault of the kernel's
         raise
     except Exception as error:
-        kernels.give_up(
+        fallback.give_up(
             device, f"the Triton {name} kernel failed its check ({type(error).__name__}: {error})"
         )
         return False
