@@ -47,6 +47,18 @@ def test_one_layer_equals_a_prefill_of_the_surviving_tokens(family, window, prom
         assert_same(logits, expected[:, -logits.shape[1] :])
 
 
+def test_the_fractional_times_of_qwen3_omni_stay_exact_far_into_a_stream():
+    model = patched("qwen3_omni_moe")
+    prompt, frame = tiny.sample(model, 3), tiny.sample(model, 1, (3, 4, 6))
+
+    def logits(start):
+        cache, positions = mrope.StreamingCache(model, 2), mrope.place([mrope.Text(3)], start=start)
+        model(**prompt, positions=positions, past_key_values=cache)
+        return [show(model, cache, frame) for _ in range(4)]
+
+    assert_same(logits(2**24 + 1), logits(0))
+
+
 def test_evicting_six_image_tokens_closes_a_gap_of_three():
     model = patched(num_hidden_layers=1)
     whole, cache = tiny.sample(model, 1, IMAGE, 1), mrope.StreamingCache(model, 2)

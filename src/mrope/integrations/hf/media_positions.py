@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from mrope.integrations.hf import media, position_cache
-from mrope.integrations.hf.inputs import Inputs
+from mrope.integrations.hf.inputs import Inputs, cache_in
 from mrope.integrations.hf.media import AUDIO_KEYS, MEDIA, TYPES, Medium
 from mrope.integrations.hf.position_cache import PADDING, Tokens
 from mrope.integrations.hf.state import Patch
+from mrope.integrations.hf.streaming import StreamingCache
 from mrope.positions.arrays import Array
 from mrope.positions.kinds import AUDIO, TEXT, VIDEO
 from mrope.positions.media import TRUNCATION_HINT
@@ -111,10 +112,17 @@ def place_media(
         unsettled |= _find_soundtracks(patch, inputs, window, is_cut)
         batch["use_audio_in_video"] = False  # It is read only for a cut video, which has no soundtrack here.
     batch |= {TYPES: window.kinds, "attention_mask": window.real}
-    options = {"start": window.start, "cu_seqlens": cu_seqlens, "truncated": is_cut}
+    # Qwen3-Omni counts in float32, as it was trained. An endless stream would outgrow that.
+    is_endless = (
+        rule.fractional and patch.scheme.layout is None and isinstance(cache_in(inputs), StreamingCache)
+    )
+    options = {"start": None if is_endless else window.start, "cu_seqlens": cu_seqlens, "truncated": is_cut}
     positions = positions_of(patch.scheme, batch, _ADVICE, **options)
+    ids, end = positions.ids[..., -new:], positions.next
+    if is_endless and window.start is not None:
+        ids, end = ids.double() + window.start, end.double() + window.start
     return PlacedMedia(
-        Positions(positions.ids[..., -new:], positions.next, positions.deltas),
+        Positions(ids, end, positions.deltas),
         torch.from_numpy(taken[:, -new:]),
         torch.from_numpy(unsettled[:, -new:]),
         Margins(_padded(before), _padded(after)) if any(before) or any(after) else None,
