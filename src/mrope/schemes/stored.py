@@ -53,12 +53,10 @@ def erased(settings: Any) -> Any:
 
 
 def _is_edited(settings: Mapping[str, Any]) -> bool:
-    noticed = [key for key in _REPLACED if _KEPT + key in settings]
-    is_scaled = settings.get(_KEPT + "rope_type", settings.get("rope_type")) != "default"
-    return (
-        not noticed
-        or any(settings.get(key) != NOTICE for key in noticed)
-        or ("factor" in settings and not is_scaled)
+    """Whether a notice was overwritten, or a scaling was added where none was saved."""
+    is_overwritten = any(settings.get(key) != NOTICE for key in _REPLACED if _KEPT + key in settings)
+    return is_overwritten or (
+        "factor" in settings and settings.get(_KEPT + "rope_type", "default") == "default"
     )
 
 
