@@ -3,9 +3,6 @@
 Marking them imports the compiler, which takes a second. So this module is imported only under tracing.
 """
 
-import json
-from typing import Any
-
 import torch
 from torch.compiler import assume_constant_result
 
@@ -17,11 +14,6 @@ from mrope.rotary.kernels import angles
 def is_exporting() -> bool:
     """Traced in the ordinary way, torch 2.11 also answers True inside `torch.compile`."""
     return torch.compiler.is_exporting()
-
-
-@assume_constant_result
-def read_json(text: str) -> Any:
-    return json.loads(text)
 
 
 @assume_constant_result

@@ -58,9 +58,9 @@ class Decoded(NamedTuple):
 def decode(angles: str, id_rows: int = 3) -> Decoded:
     """For ids of `id_rows` rows: all three axes, or only those that are read."""
     if torch.compiler.is_dynamo_compiling():
-        from mrope.rotary import traced
+        from mrope.rotary.kernels import traced_json
 
-        axes, rates, amplitude, scaling = traced.read_json(angles)
+        axes, rates, amplitude, scaling = traced_json.loads(angles)
     else:
         axes, rates, amplitude, scaling = json.loads(angles)
     present = [0, 1, 2] if id_rows == 3 else sorted(set(axes))
