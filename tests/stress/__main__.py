@@ -15,6 +15,7 @@ from pathlib import Path
 from random import Random
 
 import torch
+import transformers
 
 import mrope
 from examples import tiny
@@ -43,6 +44,7 @@ def generated_cases():
 
 def call_sequences(count, seed, families):
     """Every core takes one family after another."""
+    transformers.logging.set_verbosity_error()  # Each family would repeat the same advice.
     check = partial(sequences.run, count=-(-count // len(families)), seed=seed)
     cores, total = len(os.sched_getaffinity(0)), Counter()
     with ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), torch.set_num_threads, (1,)) as pool:

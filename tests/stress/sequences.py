@@ -126,7 +126,11 @@ class Conversations(RuleBasedStateMachine):
         for _ in self.rows:
             self.turns += 1
             tokens = turn(self.model, *data.draw(st.lists(parts, min_size=1, max_size=3)), seed=self.turns)
-            if tokens[-2:][0].item and tokens[-2].type and data.draw(st.booleans(), "ends on a placeholder"):
+            if (
+                tokens[-2:][0].item
+                and tokens[-2].type
+                and data.draw(st.booleans(), label="ends on a placeholder")
+            ):
                 tokens.pop()
             turns.append(tokens)
         if self.is_recurrent and (self.width or side == "right"):
@@ -157,10 +161,10 @@ class Conversations(RuleBasedStateMachine):
 
     @rule(data=st.data(), side=SIDES, in_chunks=st.booleans())
     def forward(self, data, side, in_chunks):
-        if self.fed == self.width or data.draw(st.booleans(), "new turn"):
+        if self.fed == self.width or data.draw(st.booleans(), label="new turn"):
             self.add_turn(data, side)
         ends = self.cuts(range(self.width, self.fed, -1))
-        end = data.draw(st.sampled_from(ends), "chunk's end") if in_chunks else self.width
+        end = data.draw(st.sampled_from(ends), label="chunk's end") if in_chunks else self.width
         self.feed(self.cache, self.rows, end)
         self.counts["chunks that end inside media"] += not self.cuts([end], inside_pictures=False)
         self.fed, self.holds_unmasked_pads = end, False
@@ -169,7 +173,7 @@ class Conversations(RuleBasedStateMachine):
     def prompt(self, data):
         """What `generate` gets, in one of the three forms that it takes."""
         must = self.fed == self.width or not all(row[-1].visible for row in self.rows)
-        if must or data.draw(st.booleans(), "new turn"):
+        if must or data.draw(st.booleans(), label="new turn"):
             self.add_turn(data, "left")
         whole, new = self.inputs(0), self.inputs(self.fed)
         tokens = {key: whole[key] for key in tiny.BY_TOKEN if key in whole}
@@ -180,7 +184,9 @@ class Conversations(RuleBasedStateMachine):
     def generate(self, data):
         inputs, count = self.prompt(data), len(self.rows)
         shortest = 3 if self.is_recurrent else 1  # A recurrent state can't forget the pads after an end.
-        lengths = data.draw(st.lists(st.integers(shortest, 3), min_size=count, max_size=count), "answers")
+        lengths = data.draw(
+            st.lists(st.integers(shortest, 3), min_size=count, max_size=count), label="answers"
+        )
         self.rows = generate_and_check(
             self.model, inputs, self.rows, lengths, self.prefill, past_key_values=self.cache
         )
@@ -217,7 +223,9 @@ class Conversations(RuleBasedStateMachine):
     @rule(data=st.data(), forget=st.booleans())
     def crop(self, data, forget):
         """What is cropped is fed again later, or forgotten so that something else follows."""
-        length = data.draw(st.sampled_from(self.cuts(range(self.fed - 1, -1, -1), not forget)), "length")
+        length = data.draw(
+            st.sampled_from(self.cuts(range(self.fed - 1, -1, -1), not forget)), label="length"
+        )
         self.cache.crop(length - self.fed)
         self.fed = length
         if forget:
@@ -237,7 +245,9 @@ class Conversations(RuleBasedStateMachine):
         self.counts[method] += 1
 
     def draw_rows(self, data, fewest, most):
-        return data.draw(st.lists(st.integers(0, len(self.rows) - 1), min_size=fewest, max_size=most), "rows")
+        return data.draw(
+            st.lists(st.integers(0, len(self.rows) - 1), min_size=fewest, max_size=most), label="rows"
+        )
 
     @precondition(lambda self: self.fed and len(self.rows) > 1)
     @rule(data=st.data())
