@@ -284,3 +284,11 @@ def test_padding_between_turns_is_refused_where_layers_cannot_skip_it(family):
     with pytest.raises(ValueError, match="gap in row 1 at index 3"):
         model(first["input_ids"][:, :1], mask, past_key_values=cache)
     assert cache.get_seq_length() == 6
+
+
+@torch.no_grad()
+def test_a_row_does_not_go_on_after_a_lone_pad_has_entered_its_recurrent_state():
+    model, batch = patched("qwen3_5"), tiny.batch([tiny.sample(stock("qwen3_5"), n) for n in (2, 3)])
+    cache = cache_of(model(**cut(batch, slice(1))))
+    with pytest.raises(ValueError, match="gap in row 0 at index 0"):
+        model(batch["input_ids"][:, 1:], batch["attention_mask"], past_key_values=cache)

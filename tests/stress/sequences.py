@@ -164,6 +164,8 @@ class Conversations(RuleBasedStateMachine):
         if self.fed == self.width or data.draw(st.booleans(), label="new turn"):
             self.add_turn(data, side)
         ends = self.cuts(range(self.width, self.fed, -1))
+        if self.is_recurrent and not all(row[self.fed].visible for row in self.rows):
+            ends = [end for end in ends if end > self.fed + 1]  # A lone pad would enter the state.
         end = data.draw(st.sampled_from(ends), label="chunk's end") if in_chunks else self.width
         self.feed(self.cache, self.rows, end)
         self.counts["chunks that end inside media"] += not self.cuts([end], inside_pictures=False)

@@ -201,7 +201,8 @@ def _with_inputs(request: Request, tokens: Tokens) -> Tokens:
     device, input_ids, real = tokens.next.device, request.inputs.get("input_ids"), request.real
     if input_ids is not None and request.inputs.get("inputs_embeds") is None:
         tokens = tokens._replace(input_ids=input_ids[:, -request.new :].to(device, torch.long, copy=True))
-    if real is not None:
+    # Stock recurrent layers ignore the mask of a lone token, so it is in their state like any other.
+    if real is not None and not (request.patch.recurrent and request.new == 1):
         tokens = tokens._replace(kinds=torch.where(real.to(device), tokens.kinds, PADDING))
     return tokens
 
