@@ -9,12 +9,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from examples.tiny_configs import MARKERS, config, family_of, has_vision_experts, marker_keys
+from examples.tiny_configs import MARKERS, TILE_SIDE, config, family_of, has_vision_experts, marker_keys
 from mrope.schemes import families
 
 VISION_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")  # Those that `processor` suits.
 TEXT_FAMILIES = tuple(families.TEXT_FAMILIES)
-FAMILIES = TEXT_FAMILIES + tuple(name for name in families.FAMILIES if name in transformers.CONFIG_MAPPING)
+TILE_FAMILIES = tuple(name for name, row in families.FAMILIES.items() if row.tile_tokens)
+FAMILIES = TEXT_FAMILIES + tuple(
+    name for name in families.FAMILIES if name in transformers.CONFIG_MAPPING and name not in TILE_FAMILIES
+)
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "labels")
 # The text layers and the tower of Qwen3-VL-2B, for `model("qwen3_vl", **QWEN3_VL_2B)`, with few of each.
@@ -65,6 +68,7 @@ def sample(model: Any, *parts: int | tuple[int, int, int] | Audio, seed: int = 0
     """What a processor would return for one row, on the model's device.
 
     A number is that many random text tokens. A grid (t, h, w), in patches, is an image if t is 1, or a video.
+    A model that takes tiles gets t of them, whatever h and w are.
     """
     settings, random = model.config, torch.Generator().manual_seed(seed)
     tokens: list[tuple[int, int]] = []  # Each with its type.
@@ -74,19 +78,28 @@ def sample(model: Any, *parts: int | tuple[int, int, int] | Audio, seed: int = 0
             text = torch.randint(1, _count_text_tokens(settings), (part,), generator=random)
             tokens += [(token, 0) for token in text.tolist()]
             continue
-        more_tokens, values = (_audio if isinstance(part, Audio) else _image_or_video)(settings, part, random)
+        pictures = _tiles if settings.model_type in TILE_FAMILIES else _image_or_video
+        more_tokens, values = (_audio if isinstance(part, Audio) else pictures)(settings, part, random)
         tokens += more_tokens
         for key, value in values.items():
             items[key].append(value)
 
     ids, types = torch.tensor([tokens]).permute(2, 0, 1).contiguous()
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if family_of(settings) and not hasattr(settings, "audio_config"):
+    if (
+        family_of(settings)
+        and not hasattr(settings, "audio_config")
+        and settings.model_type not in TILE_FAMILIES
+    ):
         inputs["mm_token_type_ids"] = types
     if has_vision_experts(settings.get_text_config()):
         # Markers too go to the experts for vision.
         inputs["moe_mm_token_type_ids"] = (ids >= _count_text_tokens(settings)).long()
     inputs |= {key: torch.cat(values) for key, values in items.items()}
+    if "pixel_values" in inputs and hasattr(
+        settings, "scale_factor"
+    ):  # SmolVLM takes each row's tiles apart.
+        inputs["pixel_values"] = inputs["pixel_values"][None]
     return {key: value.to(model.device) for key, value in inputs.items()}
 
 
@@ -98,6 +111,9 @@ def batch(samples: Sequence[dict[str, Tensor]], side: str = "left") -> dict[str,
         if key in BY_TOKEN:
             rows, fill = [value[0] for value in values], -100 if key == "labels" else 0
             joined[key] = torch.nn.utils.rnn.pad_sequence(rows, True, fill, side)
+        elif values[0].dim() == 5:
+            rows = [one[key][0] if key in one else values[0][0, :0] for one in samples]
+            joined[key] = torch.nn.utils.rnn.pad_sequence(rows, True)
         else:
             joined[key] = torch.cat(values)
     return joined
@@ -156,6 +172,14 @@ def _image_or_video(
         frame = _marked(settings, "image", [(settings.image_token_id, 2)] * area)
         return _marked(settings, "video", frame * frames), values
     return _marked(settings, "video", frame) * frames, values
+
+
+def _tiles(settings: Any, grid: tuple[int, int, int], random: torch.Generator) -> tuple[list[Any], Any]:
+    side = 2 * TILE_SIDE * 4  # Each token stands for 2 x 2 patches of 4 x 4 pixels.
+    tile = [(settings.image_token_id, 1)] * TILE_SIDE**2
+    return [(1, 0), *tile, (2, 0)] * grid[0], {
+        "pixel_values": torch.randn(grid[0], 3, side, side, generator=random)
+    }
 
 
 def _audio(settings: Any, audio: Audio, random: torch.Generator) -> tuple[list[Any], Any]:

@@ -15,6 +15,7 @@ MARKERS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
 }
+TILE_SIDE = 3
 _ROTARY_DIM = 16
 _TEXT = {
     "vocab_size": 128,
@@ -70,7 +71,7 @@ _AUDIO = {
     "downsample_hidden_size": 4,
     "output_dim": _TEXT["hidden_size"],
 }
-_TOP = {"position_id_per_seconds": 3, "projector_hidden_size": 32}
+_TOP = {"position_id_per_seconds": 3, "projector_hidden_size": 32, "image_seq_length": TILE_SIDE**2}
 
 
 def config(family: str, base: float = 100.0, vision: Settings | None = None, **text: Any) -> Any:
@@ -87,6 +88,9 @@ def config(family: str, base: float = 100.0, vision: Settings | None = None, **t
     settings = _known_to(stock, _TOP)
     if hasattr(stock, "audio_config"):
         settings["audio_config"] = _known_to(stock.audio_config, _AUDIO)
+    if FAMILIES[family].tile_tokens:
+        text["model_type"] = stock.text_config.model_type
+        vision = {"image_size": 2 * TILE_SIDE * _TOWER["patch_size"], **(vision or {})}
     markers = marker_keys(stock)
     return type(stock)(
         text_config=text,
@@ -106,6 +110,8 @@ def marker_keys(config: Any) -> list[str]:
     """The config's keys for the tokens that mark media. They are the last of a small vocabulary."""
     if hasattr(config, "audio_config"):
         return ["audio_start_token_id", "audio_end_token_id", "audio_token_id", *MARKERS]
+    if (family := family_of(config)) and family.tile_tokens:
+        return ["image_token_id"]
     if hasattr(config, "image_start_token_id"):
         return [f"{kind}{end}_token_id" for end in ("_start", "_end", "") for kind in ("image", "video")]
     return list(MARKERS)

@@ -52,6 +52,7 @@ ADDED = {
             "Dynamic": "factor original_length",
             "LongRoPE": "short_factors long_factors original_length amplitude",
         },
+        3: {"Rule": "tile_side"},
     },
     "mrope-study": {
         1: {

@@ -219,3 +219,12 @@ def test_the_processor_comes_from_the_configs_revision(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name, revision: str(tmp_path / "fetched"))
     monkeypatch.setattr(transformers.AutoImageProcessor, "from_pretrained", processor)
     assert mrope.trace("owner/model@v2", ["image:160x96"]).segments[0].grid == (1, 6, 10)
+
+
+def test_a_model_that_takes_tiles_counts_them_or_places_them_as_grids():
+    scheme = mrope.load(smallest_config("smolvlm"))
+    assert mrope.trace(scheme, [2, "grid:4x4", 1]).positions.next.item() == 19
+    assert mrope.trace(scheme.variant("interleaved"), [2, "grid:4x4", 1]).positions.next.item() == 7
+    for part, message in (("grid:3x5", "tiles of 4x4 tokens; got 3x5"), ("640x480", "give grid:4x4")):
+        with pytest.raises(ValueError, match=message):
+            mrope.trace(scheme, [part])

@@ -14,6 +14,7 @@ from mrope.schemes.families import FAMILIES
 
 POSITION = torch.tensor([1, 2, 3])
 OMNI = [name for name, row in FAMILIES.items() if row.has_audio]
+WITH_GRIDS = [name for name, row in FAMILIES.items() if not row.tile_tokens]
 WHOLE_VIDEOS = [name for name, row in FAMILIES.items() if row.video_time != "timestamps"]
 # 5.17 lets text overlap a video's times, and rounds Qwen2.5-VL's seconds before it multiplies.
 WRONG_VIDEO_TIME = Version(transformers.__version__) < Version("5.27")
@@ -33,6 +34,8 @@ def _repairs(decoder):
 def smallest_config(family, text=(), **settings):
     """A config.json that leaves to the class whatever it can."""
     own = copy.deepcopy({"text_config": _repairs(FAMILIES[family].decoder) | dict(text), **settings})
+    if FAMILIES[family].tile_tokens:  # SmolVLM's default tile is no square of tokens.
+        own["vision_config"] = {"image_size": 256, **own.get("vision_config", {})}
     return {"model_type": family, **({"thinker_config": _THINKER | own} if family in OMNI else own)}
 
 

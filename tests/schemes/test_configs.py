@@ -267,6 +267,8 @@ def test_rope_scaling_beside_the_text_config_as_qwen3_vls_readme_prints_it():
     ids=str,
 )
 def test_no_rotary_setting_outside_the_text_config_is_dropped(family, stray):
+    if FAMILIES[family].tile_tokens and "mrope_section" in str(stray):
+        pytest.skip("a 1D decoder would not read sections in their place either")
     for document in (document_of(family, **stray), document_of(family) | stray):
         place = "thinker_config.text_config" if family in OMNI else "text_config"
         with pytest.raises(ValueError, match=f"stand outside {place}, where transformers ignores them"):

@@ -13,6 +13,7 @@ from tests.schemes.stock import (
     FAMILIES,
     OMNI,
     POSITION,
+    WITH_GRIDS,
     assert_same_angles,
     config_of,
     document_of,
@@ -78,7 +79,7 @@ def assert_same_tower_rotation(scheme, model, grids):
     torch.testing.assert_close(mrope.Rope(scheme.vision)(q, k, ids), expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITH_GRIDS)
 def test_ids_and_rotation_equal_the_familys_own(family):
     model, scheme, chance = stock_model(family), mrope.load(document_of(family)), random.Random(family)
     assert mrope.load(config_of(document_of(family))) == scheme == mrope.load(model.config)

@@ -13,6 +13,7 @@ from mrope.schemes import stock_settings
 from tests.schemes.stock import (
     FAMILIES,
     POSITION,
+    WITH_GRIDS,
     assert_same_angles,
     config_of,
     document_of,
@@ -119,7 +120,7 @@ def test_stock_settings_find_sections_for_unrotated_pairs(family, share):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITH_GRIDS)
 def test_transformers_rotates_by_the_stock_settings_as_the_scheme_does(family):
     document = document_of(family)
     own, decoder = mrope.load(document), FAMILIES[family].decoder

@@ -31,6 +31,10 @@ def test_version_2_is_read_with_its_base_and_scaling():
     assert (scheme.text.origin.base, scheme.text.origin.scaling) == (100, YaRN(2, 16))
 
 
+def test_version_2_had_no_tiles():
+    assert mrope.load(VERSION_1.with_name("version2.json")).rule.tile_side is None
+
+
 def test_the_latest_version_is_written(tmp_path):
     mrope.load(LATEST).save(tmp_path / "scheme.json")
     assert json.loads((tmp_path / "scheme.json").read_bytes()) == json.loads(LATEST.read_bytes())

@@ -46,6 +46,18 @@ def spans(items: Sequence[Item]) -> list[slice]:
     return list(map(slice, ends, ends[1:]))
 
 
+def _of_tiles(batch: dict[str, torch.Tensor], rule: Rule, items: Sequence[Item]) -> dict[str, torch.Tensor]:
+    for item in items:
+        if item.kind != "text" and not item.height == item.width == rule.tile_side:
+            raise ValueError(
+                f"this model's images and frames are tiles of {rule.tile_side}x{rule.tile_side} tokens; "
+                f"got {item.height}x{item.width}"
+            )
+    types = batch["mm_token_type_ids"].clamp(max=1)
+    word = int(rule.image_token_id == 0)
+    return batch | {"input_ids": torch.tensor([word, rule.image_token_id])[types], "mm_token_type_ids": types}
+
+
 def build_batch(rule: Rule | None, items: Sequence[Item]) -> dict[str, torch.Tensor]:
     check_size(sum(item.tokens for item in items))
     runs = []
@@ -60,6 +72,8 @@ def build_batch(rule: Rule | None, items: Sequence[Item]) -> dict[str, torch.Ten
     if rule is None:
         return batch
 
+    if rule.tile_side:
+        return _of_tiles(batch, rule, items)
     placeholders = (rule.image_token_id, rule.video_token_id)
     word = min({0, 1, 2, 3} - {*placeholders, rule.audio_token_id})
     batch["input_ids"] = torch.tensor([word, *placeholders])[types]

@@ -115,6 +115,10 @@ class _Reader:
             seconds = _FRAMES_A_GRID / self.fps
             stamps = [(_FRAMES_A_GRID * (frame + 0.5) - 0.5) / self.fps for frame in range(frames)]
             return self._with_gaps(Item("video", frames, height, width, seconds), self.rule, stamps)
+        if side := self.rule.tile_side:
+            raise ValueError(
+                f"this model takes tiles; give grid:{side}x{side}, or grid:Nx{side}x{side} for N"
+            )
         return self._resized(_footage(part), self.rule)
 
     def _resized(self, footage: Footage, rule: Rule) -> Item:

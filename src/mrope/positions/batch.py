@@ -12,7 +12,7 @@ from mrope.positions.cursor import follow_cursor
 from mrope.positions.kinds import AUDIO, IMAGE, TEXT, VIDEO, kinds_of_tokens
 from mrope.positions.layout import Layout
 from mrope.positions.limits import check_total
-from mrope.positions.media import MediaQueue, VideoAudioQueue
+from mrope.positions.media import MediaQueue, TileQueue, VideoAudioQueue
 from mrope.positions.omni import follow_omni_cursor
 from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
@@ -29,6 +29,8 @@ def batch_positions(
 ) -> Positions:
     if not isinstance(batch, Mapping):
         raise ValueError(f"batch must be a mapping, such as a processor returns; got {type(batch).__name__}")
+    if rule is not None and rule.tile_side and batch.get("input_ids") is not None:
+        batch = {**batch, "mm_token_type_ids": None}  # These processors count a tile's markers as image.
     tokens, are_kinds, device = _read_tokens(batch)
     rows, columns = tokens.shape
     mask = _read_mask(batch.get("attention_mask"), tokens)
@@ -79,7 +81,7 @@ def _match(
                     raise ValueError(f"{place}: {error}") from None
             else:
                 raise ValueError(
-                    f"mm_token_type_ids must hold {_known_kinds(videos)}; got {kind} in "
+                    f"mm_token_type_ids must hold {_known_kinds(queues)}; got {kind} in "
                     f"{unit} {len(samples)} at index {index - begin}"
                 )
             index = stop
@@ -89,9 +91,9 @@ def _match(
     return samples
 
 
-def _known_kinds(videos: MediaQueue | None) -> str:
-    if videos is None:
-        return "0 under a scheme for text alone"
+def _known_kinds(queues: dict[int, MediaQueue]) -> str:
+    if (videos := queues.get(VIDEO)) is None:
+        return "0 (text) or 1 (tile)" if queues else "0 under a scheme for text alone"
     return "0 (text), 1 (image)" + (
         ", 2 (video) or 3 (audio)" if isinstance(videos, VideoAudioQueue) else " or 2 (video)"
     )
@@ -166,11 +168,15 @@ def _read_media(
     batch: Mapping[str, object], kinds: Array, rule: Rule | None, layout: Layout | None, truncated: bool
 ) -> tuple[Array, dict[int, MediaQueue]]:
     """The queue for each kind, and `kinds` with audio counted as video, whose queue takes both."""
-    if rule is None:
+    if rule is None or rule.tile_side:
         for name in ("image_grid_thw", "video_grid_thw"):
             if batch.get(name) is not None and to_array(name, batch[name]).size:
-                raise ValueError(f"this scheme places text alone, but the batch has {name}")
+                places = "tiles of one size" if rule else "text alone"
+                raise ValueError(f"this scheme places {places}, but the batch has {name}")
+    if rule is None:
         return kinds, {}
+    if rule.tile_side:
+        return kinds, {IMAGE: TileQueue(rule.tile_side, rule, layout, truncated)}
     images = MediaQueue("image", batch, rule, layout, truncated)
     if rule.audio_token_id is None:
         return kinds, {IMAGE: images, VIDEO: MediaQueue("video", batch, rule, layout, truncated)}

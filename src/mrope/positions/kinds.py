@@ -16,7 +16,8 @@ def kinds_of_tokens(ids: Array, rule: Rule | None, bounds: Sequence[int] = ()) -
     if rule is None:
         return kinds
     kinds[ids == rule.image_token_id] = IMAGE
-    kinds[ids == rule.video_token_id] = VIDEO
+    if rule.video_token_id is not None:
+        kinds[ids == rule.video_token_id] = VIDEO
     if rule.audio_token_id is not None:
         kinds[ids == rule.audio_token_id] = AUDIO
     if rule.video_markers is not None and (opens := ids == rule.video_markers[0]).any():

@@ -118,6 +118,17 @@ class MediaQueue:
         return ValueError(message)
 
 
+class TileQueue(MediaQueue):
+    """Tiles of one size, as many as the tokens ask for."""
+
+    def __init__(self, side: int, rule: Rule, layout: Layout | None, truncated: bool) -> None:
+        super().__init__("tile", {}, rule, layout, truncated)
+        self.sides, self.tokens, self.timing = (1, side, side), side**2, _BY_FRAME
+
+    def _open_next(self, found: int, remaining: int) -> None:
+        self.index += 1
+
+
 class VideoAudioQueue(MediaQueue):
     """Videos, in runs that may also hold audio or be audio alone. `is_audio` marks the audio tokens."""
 

@@ -21,7 +21,7 @@ class Rule:
     video_time: VideoTime
     merge_size: int
     image_token_id: int
-    video_token_id: int
+    video_token_id: int | None
     tokens_per_second: float | None = None
     _: KW_ONLY
     temporal_merge_size: int = 1
@@ -36,6 +36,8 @@ class Rule:
     """A video and its audio alternate in chunks this long; with None, token by token."""
     fractional: bool = False
     """Frame times are not rounded, and positions are float32."""
+    tile_side: int | None = None
+    """Images and frames come as square tiles this many tokens wide, with no grids and no video token."""
 
     def __post_init__(self) -> None:
         for name, known in (("video_time", VideoTime), ("patch_order", PatchOrder)):
@@ -48,6 +50,7 @@ class Rule:
         for name in ("tokens_per_second", "audio_token_id"):
             if self.video_time != "seconds" and getattr(self, name) is not None:
                 raise ValueError(f"{name} needs video_time='seconds'; got {self.video_time!r}")
+        self._read_tiles()
         self._read_tokens()
         self._read_audio()
 
@@ -62,8 +65,19 @@ class Rule:
             return None
         return int(self.tokens_per_second * self.seconds_per_chunk)
 
+    def _read_tiles(self) -> None:
+        if self.tile_side is None:
+            return
+        vars(self).update(tile_side=check_int("tile_side", self.tile_side, 1, MAX_SIDE))
+        if (self.video_time, self.video_token_id, self.video_markers) != ("timestamps", None, None):
+            raise ValueError(
+                "tile_side needs video_time='timestamps', and no video_token_id or video_markers, "
+                "since each frame is a tile like any other"
+            )
+
     def _read_tokens(self) -> None:
-        names = ["image_token_id", "video_token_id"] + ["audio_token_id"] * (self.audio_token_id is not None)
+        names = ["image_token_id"] + ["video_token_id"] * (self.tile_side is None)
+        names += ["audio_token_id"] * (self.audio_token_id is not None)
         tokens = {name: check_int(name, getattr(self, name), 0, MAX_POSITION) for name in names}
         if len(set(tokens.values())) < len(tokens):
             raise ValueError(f"the token ids must differ; got {tokens}")

@@ -15,6 +15,7 @@ _FIXED = (
     "video_token_id",
     "audio_token_id",
     "video_markers",
+    "tile_side",
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
 from itertools import accumulate
+from math import isqrt
 from typing import Any, TypeVar
 
 from mrope.positions.rule import Rule
@@ -44,6 +45,9 @@ def read_config(config: Config) -> Scheme:
     if "vision_config" in family.borrows:
         tower = _borrowed(config, "vision_config", TOWERS, tower)
     vision = {**tower.defaults, **read_section(config, "vision_config")}
+    if family.tile_tokens is not None:
+        config = {**family.defaults, **config}
+        return Scheme(text, None, _tile_rule(family.tile_tokens(config, vision), config))
     rule = _rule(family, tower, config, vision)
     return Scheme(text, _vision_spec(tower, vision) if tower.rotates else None, rule)
 
@@ -58,7 +62,8 @@ def find_decoder(config: Config) -> tuple[Decoder, tuple[str, ...]]:
     if family.may_be_flat and config.get("text_config") is None:
         return family.decoder, ()
     if "text_config" in family.borrows:
-        return _borrowed(config, "text_config", DECODERS, family.decoder), ("text_config",)
+        known = TEXT_FAMILIES if family.tile_tokens else DECODERS
+        return _borrowed(config, "text_config", known, family.decoder), ("text_config",)
     return family.decoder, ("text_config",)
 
 
@@ -102,6 +107,12 @@ def _rule(family: Family, tower: Tower, config: Config, vision: Config) -> Rule:
         seconds_per_chunk=own.get("seconds_per_chunk"),
         fractional=family.fractional,
     )
+
+
+def _tile_rule(tokens: int, config: Config) -> Rule:
+    if not tokens or isqrt(tokens) ** 2 != tokens:
+        raise ValueError(f"a tile must be a square of tokens; got {tokens} tokens")
+    return Rule("timestamps", 1, config["image_token_id"], None, tile_side=isqrt(tokens))
 
 
 def _vision_spec(tower: Tower, vision: Config) -> Spec:

@@ -54,6 +54,8 @@ class Family:
     # Between frames come two markers and "<12.5 seconds>", with a token for each character of the number.
     stamps_in_seconds: bool = False
     frame_pixels: tuple[int, int] | None = None  # The range that its processor forces on a video's frames.
+    # For a 1D language model that gets pictures as square tiles: a tile's tokens, from the two configs.
+    tile_tokens: Callable[[Config, Config], int] | None = None
 
     @property
     def has_audio(self) -> bool:
@@ -99,6 +101,23 @@ def _like_qwen3_vl(decoder: Decoder, tokens: Config = _QWEN3_5_TOKENS) -> Family
     return Family(decoder, _tower(1152), "timestamps", tokens, stamps_in_seconds=True)
 
 
+def _shuffled_patches(config: Config, vision: Config) -> int:
+    patches = read_count(vision, "image_size") // read_count(vision, "patch_size")
+    return patches**2 // read_count(config, "scale_factor") ** 2
+
+
+def _tiled(decoder: str, tile_tokens: Callable[[Config, Config], int], **defaults: int) -> Family:
+    tower = Tower({"image_size": 224, "patch_size": 32}, rotates=False)
+    return Family(
+        TEXT_FAMILIES[decoder],
+        tower,
+        "timestamps",
+        defaults,
+        borrows=("text_config",),
+        tile_tokens=tile_tokens,
+    )
+
+
 def _from_baidu(config: Config) -> Config:
     """Baidu's config is flat, keeps the tower's merge sizes at the top, and may count t's pairs alone."""
     if config.get("text_config") is not None:
@@ -120,6 +139,11 @@ def _from_baidu(config: Config) -> Config:
     return {**config, **tokens, "text_config": text, "vision_config": vision}
 
 
+TEXT_FAMILIES = {
+    "llama": Decoder(_sizes(4096, 32, 2048, 1e4)),
+    "qwen2": Decoder(_sizes(4096, 32, 32_768, 1e4)),
+    "qwen3": Decoder(_sizes(4096, 32, 32_768, 1e4, head_dim=128), qk_norm=True),
+}
 FAMILIES = {
     "qwen2_vl": Family(
         _QWEN2_VL, _tower(1280, width_key="embed_dim"), "frames", _QWEN_TOKENS, may_be_flat=True
@@ -204,11 +228,16 @@ FAMILIES = {
         stamps_in_seconds=True,
     ),
     "cosmos3_omni": replace(_like_qwen3_vl(_QWEN3_VL, _QWEN_TOKENS), borrows=("text_config",)),
-}
-TEXT_FAMILIES = {
-    "llama": Decoder(_sizes(4096, 32, 2048, 1e4)),
-    "qwen2": Decoder(_sizes(4096, 32, 32_768, 1e4)),
-    "qwen3": Decoder(_sizes(4096, 32, 32_768, 1e4, head_dim=128), qk_norm=True),
+    "smolvlm": _tiled("llama", _shuffled_patches, image_token_id=128_257, scale_factor=2),
+    "idefics3": replace(
+        _tiled("llama", _shuffled_patches, image_token_id=128_257, scale_factor=2), video=False
+    ),
+    "internvl": _tiled(
+        "qwen2",
+        lambda config, _: read_count(config, "image_seq_length"),
+        image_token_id=151_667,
+        image_seq_length=256,
+    ),
 }
 
 # The model_types of the configs inside a family's config.

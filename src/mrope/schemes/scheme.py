@@ -20,9 +20,15 @@ if TYPE_CHECKING:
 
     from mrope.positions.result import Positions
 
+
+def _add_tile_side(saved: dict[str, Any]) -> dict[str, Any]:
+    return {**saved, "rule": saved["rule"] and {**saved["rule"], "tile_side": None}}
+
+
 # A new field of Spec, Rule, Layout or a scaling needs a new version, and a migration that adds it.
-FORMAT = Format("mrope-scheme", 2, {1: lambda saved: {**saved, "origin": None}})
+FORMAT = Format("mrope-scheme", 3, {1: lambda saved: {**saved, "origin": None}, 2: _add_tile_side})
 _PARTS: dict[str, Any] = {"text": Spec, "vision": Spec, "rule": Rule, "layout": Layout}
+_FLAT = Layout.flat()
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,16 @@ class Scheme:
         if self.layout is not None:
             self._require_rule("a layout")
 
+    @property
+    def tile_side(self) -> int | None:
+        return None if self.rule is None else self.rule.tile_side
+
+    @property
+    def axes(self) -> int:
+        """How many ids a token has: 1 if all tokens count like text, as in a stock SmolVLM, or else 3."""
+        has_grids = self.rule is not None and not self.tile_side
+        return 3 if has_grids or self.layout or self.text.axes_read != "t" else 1
+
     def positions(
         self,
         batch: Mapping[str, Any],
@@ -61,8 +77,8 @@ class Scheme:
         """
         from mrope.positions.batch import batch_positions  # It loads torch, and reading a config must not.
 
-        axes = 3 if self.rule or self.text.axes_read != "t" else 1
-        return batch_positions(batch, self.rule, self.layout, axes, start, cu_seqlens, truncated)
+        layout = _FLAT if self.rule and self.axes == 1 else self.layout
+        return batch_positions(batch, self.rule, layout, self.axes, start, cu_seqlens, truncated)
 
     def vision_ids(self, grid_thw: object) -> "Tensor":
         """The vision tower's (h, w) ids, int64 `[2, patches]`, in the processor's order of patches."""

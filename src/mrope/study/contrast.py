@@ -59,7 +59,7 @@ def contrast(
 
 def _video_ids(scheme: Scheme, frames: int, side: int) -> Array:
     """`[axes, frames, side, side]`, by the model's own rule if it has one."""
-    if scheme.rule is None:
+    if scheme.rule is None or scheme.tile_side:
         ids = place([Video(frames, side, side)], layout=layout_of(scheme)).ids
     else:
         gaps = (_TIMESTAMP_TOKENS,) * (frames - 1) if scheme.rule.video_time == "timestamps" else ()

@@ -86,7 +86,7 @@ def read_encodings(layouts: Layouts) -> tuple[dict[str, Encoding], int, int]:
 
 def layout_of(scheme: Scheme) -> Layout | None:
     """A model for text alone counts a video's tokens one by one."""
-    return Layout.flat() if scheme.rule is None and scheme.text.axes_read == "t" else scheme.layout
+    return Layout.flat() if scheme.axes == 1 else scheme.layout
 
 
 def _load(source: object) -> Scheme | str:

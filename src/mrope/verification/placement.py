@@ -23,6 +23,16 @@ def prompts(scheme: Scheme) -> list[list[Item]]:
     """Each video is longer than it is wide, so that its time decides where the next text goes."""
     if scheme.rule is None:
         return [[text(7)]]
+    if side := scheme.tile_side:
+        return [
+            [
+                text(2),
+                Item("image", 1, side, side),
+                text(3),
+                Item("video", 3, side, side, gaps=(4, 4)),
+                text(2),
+            ]
+        ]
     gaps = (4,) * 5 if scheme.rule.video_time == "timestamps" else ()
     wide, tall = Item("image", 1, 2, 3), Item("image", 1, 5, 2)
     videos = [Item("video", 6, 2, 3, seconds, gaps) for seconds in _SECONDS]

@@ -50,7 +50,7 @@ def verify(
         stock = Stock(checkpoint)
         report.subject = stock.name
         fn = stock.rotate_vision if vision else stock.rotate_text
-        positions = stock.place if scheme.rule and not vision else None
+        positions = stock.place if scheme.rule and not (vision or scheme.tile_side) else None
     if fn is not None:
         _judge_rotation(report, probe, probe.run(fn, dtype, device))
     if positions is not None:

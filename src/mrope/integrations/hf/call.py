@@ -89,12 +89,12 @@ def read_call(patch: Patch, decoder: Any, inputs: Inputs) -> Call:
     if segments is not None:
         return Call(place_packed(patch, decoder, inputs, given, segments), segments=segments)
     is_flat = position_ids is not None and (position_ids.dim() == 2 or len(position_ids) == 1)
-    if is_flat and patch.scheme.rule and has_pictures(inputs):
+    if is_flat and patch.has_grids and has_pictures(inputs):
         raise ValueError(
             "position_ids must have the three axes t, h and w in a call with images or video; got shape "
             f"{list(inputs['position_ids'].shape)}. Leave them out, and the model places the tokens"
         )
-    needs_no_record = position_ids is not None or (given is None and patch.scheme.rule is None)
+    needs_no_record = position_ids is not None or (given is None and not patch.has_grids)
     if needs_no_record and (not keeps_cache(decoder, inputs) or _is_static_graph(cache)):
         return Call(position_ids)
     return _read_rows(patch, decoder, inputs, given)
@@ -116,7 +116,7 @@ def _read_rows(patch: Patch, decoder: Any, inputs: Inputs, given: Positions | No
     if position_ids is not None:
         return Call(position_ids, request.all_tokens(placing.from_position_ids(request, position_ids)))
     placed = placing.place(request, given, may_cut=cache is not None, counts_padding=True)
-    if given is None and cached is None and patch.scheme.rule is None:
+    if given is None and cached is None and not patch.has_grids and placed.margins is None:
         return Call(None, request.all_tokens(placed.tokens))  # The stock count is the same.
     if given is not None and len(placed.ids) == 1 and cache is None and request.mask is None:
         # Or transformers would take each jump in the positions for the start of a packed sample.
@@ -137,7 +137,7 @@ def _read_step(patch: Patch, inputs: Inputs, rows: int) -> Call | None:
     if ids is None:
         return None
     if position_ids is None:
-        position_ids = ids.expand(3, -1, -1) if patch.scheme.rule else ids
+        position_ids = ids.expand(3, -1, -1) if patch.has_grids else ids
     elif (position_ids[-3:] if position_ids.dim() == 3 else position_ids).to(ids.device).ne(ids).any():
         return None
     return Call(position_ids, step_to=position_cache.length_of(cache) + 1)

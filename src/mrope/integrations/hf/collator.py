@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mrope.integrations.hf import tiles
 from mrope.integrations.hf.media import AUDIO_KEYS, EXPERT_TYPES, MEDIA, TYPES, check_placeholders
 from mrope.integrations.hf.media_positions import positions_of
 from mrope.integrations.hf.segments import (
@@ -23,7 +24,11 @@ IGNORED = -100  # The label that the loss leaves out.
 _JOINED = ("input_ids", "labels", TYPES, EXPERT_TYPES)
 _TARGET_MASKS = ("assistant_masks", "completion_mask")
 _BY_TOKEN = (*_JOINED, "attention_mask", *_TARGET_MASKS)
-_BY_ITEM = (*(key for medium in MEDIA for key in (medium.pixels, medium.grids, *medium.timing)), *AUDIO_KEYS)
+_BY_ITEM = (
+    *(key for medium in MEDIA for key in (medium.pixels, medium.grids, *medium.timing)),
+    *AUDIO_KEYS,
+    tiles.PIXEL_MASK,
+)
 _ITEM_DIMS = {medium.grids: 1 for medium in MEDIA} | dict(zip(AUDIO_KEYS, (2, 1), strict=True))
 _ADVICE = "; if a length limit cut the sample there, raise the limit or give it fewer or smaller pictures"
 
@@ -106,15 +111,18 @@ class PackingCollator:
         masks = [part.pop(key) != 0 for key in _TARGET_MASKS if key in part]
         part = {key: x.long() if key in _JOINED else x for key, x in part.items() if x.numel()}
 
-        bounds = segments.bounds()
-        if self.scheme.rule is not None and TYPES in part:
+        bounds, tile_side = segments.bounds(), self.scheme.tile_side
+        if self.scheme.rule is not None and TYPES in part and not tile_side:
             row = {"input_ids": part["input_ids"][None]}
             check_placeholders(part[TYPES][None].cpu().numpy(), row, self.scheme.rule)
         elif self.scheme.rule is not None:
             kinds = kinds_of_tokens(part["input_ids"][None].cpu().numpy(), self.scheme.rule, bounds.tolist())
             part[TYPES] = torch.from_numpy(kinds[0]).to(part["input_ids"])
         ids = positions_of(self.scheme, part, _ADVICE, cu_seqlens=bounds if len(bounds) > 2 else None).ids
-        _check_pixels(part)
+        if tile_side:
+            part |= tiles.in_one_row(part, int((part[TYPES] != TEXT).sum()) // tile_side**2)
+        else:
+            _check_pixels(part)
         _check_audio(part)
 
         labels = part.get("labels", part["input_ids"]).clone()
@@ -164,6 +172,8 @@ def _join(key: str, parts: Sequence[Mapping[str, Tensor]]) -> Tensor:
     if key == EXPERT_TYPES:
         return torch.cat([part.get(key, 0 * part["input_ids"]) for part in parts])
     values = [part[key] for part in parts if key in part]
+    if key == tiles.PIXEL_MASK or values[0].dim() == tiles.BY_ROW_DIMS:
+        return torch.cat(values, dim=1)
     if key in AUDIO_KEYS:
         frames = max(value.shape[-1] for value in values)
         values = [torch.nn.functional.pad(value, (0, frames - value.shape[-1])) for value in values]

@@ -13,6 +13,7 @@ from mrope.integrations.hf.call import Call, read_call
 from mrope.integrations.hf.inputs import Inputs, cache_in, tokens_in
 from mrope.integrations.hf.media_positions import Margins
 from mrope.integrations.hf.overrides import Override, by_name
+from mrope.integrations.hf.rotary_embedding import as_counts
 from mrope.integrations.hf.segments import Segments, find_lengths
 from mrope.integrations.hf.state import Patch
 
@@ -60,6 +61,8 @@ class Decoder(Override):
             _remove_margins(inputs, call.margins)
         if call.segments is not None:
             _keep_samples_apart(self, inputs, call.segments)
+        if self._mrope.has_grids and self._mrope.scheme.tile_side:
+            inputs["position_ids"] = as_counts(inputs["position_ids"])
         try:
             outputs = super().forward(**inputs)  # type: ignore[misc]
         except BaseException:

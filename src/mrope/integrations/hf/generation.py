@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mrope.integrations.hf import media, position_cache
+from mrope.integrations.hf import media, position_cache, tiles
 from mrope.integrations.hf import position_ids as placing
 from mrope.integrations.hf.call import Generating, repeat_rows
 from mrope.integrations.hf.inputs import Inputs, cache_in
@@ -17,7 +17,13 @@ from mrope.integrations.hf.streaming import StreamingCache
 from mrope.positions.result import Positions
 
 _GRID_KEYS = tuple(key for medium in media.MEDIA for key in (medium.grids, *medium.timing))
-_PICTURE_KEYS = (*_GRID_KEYS, *(medium.pixels for medium in media.MEDIA), media.ENCODED)
+_PICTURE_KEYS = (
+    *_GRID_KEYS,
+    *(medium.pixels for medium in media.MEDIA),
+    media.ENCODED,
+    tiles.PIXEL_MASK,
+    tiles.FEATURES,
+)
 _MEDIA_KEYS = (*_PICTURE_KEYS, *media.AUDIO_KEYS)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mrope.integrations.hf import tiles
 from mrope.positions.arrays import Array
 from mrope.positions.grids import read_grids
 from mrope.positions.kinds import IMAGE, TEXT, VIDEO, kinds_of_tokens
@@ -29,13 +30,25 @@ class Medium(NamedTuple):
     timing: tuple[str, ...] = ()
 
     def encoded(self, inputs: Mapping[str, Any]) -> Any:
-        return (inputs.get(ENCODED) or {}).get(self.name)
+        encoded = inputs.get(ENCODED)
+        if isinstance(encoded, Mapping):
+            return encoded.get(self.name)
+        if self.kind != IMAGE:
+            return None
+        return inputs.get(tiles.FEATURES) if encoded is None else encoded  # SmolVLM takes bare features.
 
     def has_features(self, inputs: Mapping[str, Any]) -> bool:
         return inputs.get(self.pixels) is not None or self.encoded(inputs) is not None
 
     def sizes(self, inputs: Mapping[str, Any], rule: Rule) -> Array:
         """How many placeholders each item takes."""
+        if rule.tile_side:
+            count = (
+                tiles.count(inputs.get(self.pixels), self.encoded(inputs), rule.tile_side**2)
+                if self.kind == IMAGE
+                else 0
+            )
+            return np.full(count, rule.tile_side**2)
         merged = rule.merge_size**2 * (rule.temporal_merge_size if self.kind == VIDEO else 1)
         sizes: Array = self.read_grids(inputs).prod(1) // merged
         return sizes
@@ -46,7 +59,8 @@ class Medium(NamedTuple):
 
     def placeholder(self, rule: Rule) -> int:
         """GLM writes each frame of a video with the tokens of an image."""
-        return rule.video_token_id if self.kind == VIDEO and not rule.video_markers else rule.image_token_id
+        is_image = self.kind == IMAGE or rule.video_markers
+        return rule.image_token_id if is_image or rule.video_token_id is None else rule.video_token_id
 
 
 _TIMING = ("second_per_grid_ts", "video_second_per_grid")
@@ -73,7 +87,7 @@ def token_kinds(inputs: Mapping[str, Any], rule: Rule, embedding: Any) -> Array:
         input_ids = None
     if types is not None and input_ids is None:
         types = types[:, -length:]
-    if types is None or types.shape != (rows, length):
+    if types is None or types.shape != (rows, length) or rule.tile_side:  # Theirs count markers as image.
         if input_ids is None:
             input_ids = _find_special_tokens(inputs["inputs_embeds"], rule, embedding)
         return kinds_of_tokens(input_ids.cpu().numpy(), rule).astype(np.int64)
@@ -109,7 +123,7 @@ def _find_special_tokens(embeds: Tensor, rule: Rule, embedding: nn.Module) -> Te
 
 def select_grids(inputs: dict[str, Any], medium: Medium, items: Array) -> None:
     """Leave in `inputs` the grids and timing of the items with these numbers, in that order."""
-    count = len(inputs[medium.grids])
+    count = len(medium.read_grids(inputs))
     for key in (medium.grids, *medium.timing):
         if inputs.get(key) is not None and len(inputs[key]) == count:
             inputs[key] = torch.as_tensor(inputs[key])[torch.from_numpy(items)]
@@ -117,6 +131,9 @@ def select_grids(inputs: dict[str, Any], medium: Medium, items: Array) -> None:
 
 def select_items(inputs: dict[str, Any], medium: Medium, items: Array, rule: Rule) -> None:
     """The same for their pixels or features too."""
+    if rule.tile_side:
+        _select_tiles(inputs, medium, torch.from_numpy(items), rule.tile_side**2)
+        return
     if inputs.get(medium.pixels) is not None:
         inputs[medium.pixels] = _select(inputs[medium.pixels], medium.read_grids(inputs).prod(1), items)
     if medium.encoded(inputs) is not None:
@@ -124,15 +141,32 @@ def select_items(inputs: dict[str, Any], medium: Medium, items: Array, rule: Rul
         encoded.pooler_output = _select(encoded.pooler_output, sizes, items)
         if getattr(encoded, "deepstack_features", None) is not None:
             encoded.deepstack_features = [_select(each, sizes, items) for each in encoded.deepstack_features]
-        inputs[ENCODED] = {**inputs[ENCODED], medium.name: encoded}
+        _replace_encoded(inputs, medium, encoded)
     select_grids(inputs, medium, items)
 
 
 def drop_items(inputs: dict[str, Any], medium: Medium) -> None:
     for key in (medium.pixels, medium.grids, *medium.timing):
         inputs.pop(key, None)
+    if medium.kind == IMAGE:
+        inputs.pop(tiles.PIXEL_MASK, None)
     if medium.encoded(inputs) is not None:
-        inputs[ENCODED] = {name: each for name, each in inputs[ENCODED].items() if name != medium.name}
+        _replace_encoded(inputs, medium, None)
+
+
+def _select_tiles(inputs: dict[str, Any], medium: Medium, items: Tensor, tokens: int) -> None:
+    if inputs.get(medium.pixels) is not None:
+        inputs.update(tiles.select_pixels(inputs, items))
+    if medium.encoded(inputs) is not None:
+        _replace_encoded(inputs, medium, tiles.select_features(medium.encoded(inputs), items, tokens))
+
+
+def _replace_encoded(inputs: dict[str, Any], medium: Medium, encoded: Any) -> None:
+    if isinstance(inputs.get(ENCODED), Mapping):
+        entries = {**inputs[ENCODED], medium.name: encoded}
+        inputs[ENCODED] = {name: each for name, each in entries.items() if each is not None}
+    else:
+        inputs[tiles.FEATURES if inputs.get(ENCODED) is None else ENCODED] = encoded
 
 
 def _select(rows: Any, sizes: Array, items: Array) -> Any:

@@ -82,7 +82,7 @@ def place_media(
     window = _Window(kinds[:, -new:], real, None, 0)
     if cached is not None and visible is not None:
         cached, visible = cached.map(Tensor.cpu), visible.cpu()
-        window = _reopen(window, cached, visible, inputs, rule)
+        window = _reopen(window, cached, visible, inputs, rule, patch.scheme.axes)
         _drop_cached(inputs, window, kinds[:, :-new], cached, patch)
 
     batch = {**inputs, "input_ids": None, "cu_seq_lens_q": None}
@@ -108,6 +108,8 @@ def place_media(
                 after[row] += filler * int(-counts[-1] % sizes[last])
 
     is_cut = may_cut and bool(taken[:, -1].any())
+    if rule.tile_side and not is_cut:
+        _check_tiles(inputs, window, rule)
     if rule.audio_token_id is not None:
         unsettled |= _find_soundtracks(patch, inputs, window, is_cut)
         batch["use_audio_in_video"] = False  # It is read only for a cut video, which has no soundtrack here.
@@ -130,7 +132,9 @@ def place_media(
     )
 
 
-def _reopen(window: _Window, cached: Tokens, visible: Tensor, inputs: Inputs, rule: Rule) -> _Window:
+def _reopen(
+    window: _Window, cached: Tokens, visible: Tensor, inputs: Inputs, rule: Rule, axes: int
+) -> _Window:
     """Put the cached part of an item that the new tokens continue before them, to place it as a whole."""
     cursor = cached.cursor_after(visible)
     columns = torch.arange(visible.shape[1])
@@ -150,7 +154,8 @@ def _reopen(window: _Window, cached: Tokens, visible: Tensor, inputs: Inputs, ru
             unfinished[row] = part
 
     cursor = cached.cursor_after(visible & ~unfinished)
-    position_cache.check_known(cursor.known)
+    if axes == 3:  # With one axis, the tokens are counted and this start is not used.
+        position_cache.check_known(cursor.known)
     start, first = cursor.next[:, 0], int(torch.where(unfinished, columns, len(columns)).min())
     kinds = np.concatenate([torch.where(unfinished, cached.kinds, TEXT)[:, first:].numpy(), window.kinds], 1)
     real = np.concatenate([unfinished[:, first:].numpy(), window.real], 1)
@@ -190,6 +195,16 @@ def _drop_cached(inputs: Inputs, window: _Window, repeated: Array, cached: Token
                 inputs[key] = inputs[key][kept]
                 if not kept.any():
                     del inputs[key]
+
+
+def _check_tiles(inputs: Inputs, window: _Window, rule: Rule) -> None:
+    """No grid says how large a tile is, so four small ones would pass for one of the usual size."""
+    sizes, found = MEDIA[0].sizes(inputs, rule), int((window.kinds == MEDIA[0].kind).sum())
+    if len(sizes) and sizes.sum() != found:
+        raise ValueError(
+            f"each tile must have {sizes[0]} tokens, as the model's config says; "
+            f"got {found} tokens for {len(sizes)} tiles"
+        )
 
 
 def _find_soundtracks(patch: Patch, inputs: Inputs, window: _Window, is_cut: bool) -> Array:

@@ -101,11 +101,11 @@ def place_packed(
         ids = placing.place(request, given).ids
     elif position_ids is not None and position_ids.dim() == 3 and len(position_ids) > 1:
         ids = position_ids[-3:]
-    elif patch.scheme.rule and media.has_media(inputs):
+    elif patch.has_grids and media.has_media(inputs):
         ids = _place_packed_media(patch, decoder, inputs, segments, counts)
     else:
         ids = (counts if position_ids is None else position_ids.reshape(-1, shape[1]))[None]
-    ids = ids.expand(3 if patch.scheme.rule else -1, *shape)
+    ids = ids.expand(3 if patch.has_grids else -1, *shape)
     return segments.position_ids(ids)
 
 

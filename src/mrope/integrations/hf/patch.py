@@ -17,13 +17,16 @@ from mrope.schemes.releases import require_transformers
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model, scheme: Scheme | str | None = None) -> Model:
+def patch(model: Model, scheme: Scheme | str | None = None, *, deduplicate: bool = True) -> Model:
     """Put this one model on mrope's positions, angles and fused norm and rotation, and return it.
 
     It may be inside a wrapper such as PEFT's. Its weights and `state_dict` stay as they are. Without `scheme`
     it runs the one that its config describes, and the name of a variant stands for that variant of it.
-    Another scheme is written into the config, so that checkpoints hold it.
+    Another scheme is written into the config, so that checkpoints hold it. With `deduplicate`, what the rows
+    of a batch share is computed once.
     """
+    if not isinstance(deduplicate, bool):
+        raise ValueError(f"deduplicate must be True or False; got {deduplicate!r:.80}")
     root = find_root(model)
     from mrope.integrations.hf.plan import find_parts, plan  # It imports transformers.
 
@@ -59,6 +62,7 @@ def patch(model: Model, scheme: Scheme | str | None = None) -> Model:
         audio_start=getattr(parts.head.config, "audio_start_token_id", None),
         recurrent=bool(parts.recurrent_modules()),
         window=parts.decoder.config.sliding_window if is_sliding else None,
+        deduplicate=deduplicate,
     )
     changes = plan(parts, state)
     for module, (mixins, _) in changes.items():

@@ -14,9 +14,17 @@ from mrope.integrations.hf.forward import Decoder, Entrance, RopeIndex
 from mrope.integrations.hf.fusion import Fusion
 from mrope.integrations.hf.generation import Generation
 from mrope.integrations.hf.overrides import Mixins, Override, outermost, stock_class
-from mrope.integrations.hf.rotary_embedding import Rotary, TextRotary, Tower, VisionRotary, WindowedTower
+from mrope.integrations.hf.rotary_embedding import (
+    CountedRotary,
+    Rotary,
+    TextRotary,
+    Tower,
+    VisionRotary,
+    WindowedTower,
+)
 from mrope.integrations.hf.segments import Recurrent
 from mrope.integrations.hf.state import Patch
+from mrope.integrations.hf.tower import DistinctFrames, TowerSettings
 from mrope.rotary import Rope
 from mrope.schemes import Scheme
 from mrope.spec import Spec
@@ -32,12 +40,15 @@ class Parts(NamedTuple):
     decoder: Any
     decoder_name: str
     joined: Any  # The model that holds the decoder and the tower; None for text alone.
-    towers: list[tuple[Any, Any]]  # Each with its rotary module. PEFT's `modules_to_save` makes copies.
+    towers: list[Any]  # PEFT's `modules_to_save` makes copies.
 
     def rotary_modules(self, scheme: Scheme) -> Iterator[tuple[Any, Spec]]:
         yield self.decoder.rotary_emb, scheme.text
         if scheme.vision is not None:
-            yield from ((rotary, scheme.vision) for _, rotary in self.towers)
+            yield from ((rotary, scheme.vision) for _, rotary in self.tower_rotaries())
+
+    def tower_rotaries(self) -> list[tuple[Any, Any]]:
+        return [(tower, rotary) for tower in self.towers for rotary in _rotaries(tower)]
 
     def recurrent_modules(self) -> list[nn.Module]:
         return _children_named(self.decoder, "linear_attn", "ple")
@@ -54,14 +65,11 @@ def find_parts(root: Any, stock: Scheme) -> Parts:
         )
     (owner, _, name), decoder = decoders[0][0].rpartition("."), decoders[0][1]
     joined = head.get_submodule(owner) if stock.rule else None
-    models = [] if stock.vision is None else _models_within(head.get_submodule(owner))
+    models = [] if joined is None else _models_within(joined)
     towers = [
-        (model, module)
-        for model in models
-        for module in model.modules()
-        if model is not decoder and type(module).__name__.endswith("RotaryEmbedding")
+        model for model in models if model is not decoder and model.config.base_config_key == "vision_config"
     ]
-    if stock.vision is not None and not towers:
+    if stock.vision is not None and not any(map(_rotaries, towers)):
         raise ValueError("model must have a vision tower with a rotary embedding; got none")
     return Parts(root, head, decoder, name, joined, towers)
 
@@ -81,9 +89,13 @@ def _plan_entrances(parts: Parts, patch: Patch) -> Iterator[Change]:
     yield parts.decoder, Decoder, patch
     if parts.joined is not None:
         yield parts.joined, Entrance, patch
+    if parts.joined is not None and not patch.scheme.tile_side:
         yield parts.joined, RopeIndex, patch
         if parts.head is not parts.joined and hasattr(parts.head, "get_rope_index"):
             yield parts.head, RopeIndex, patch
+    yield from (
+        (tower, DistinctFrames, TowerSettings(patch.scheme, patch.deduplicate)) for tower in parts.towers
+    )
     yield from ((module, Recurrent, None) for module in parts.recurrent_modules())
 
 
@@ -91,16 +103,19 @@ def _plan_rotation(parts: Parts, patch: Patch) -> Iterator[Change]:
     scheme, stock = patch.scheme, patch.original_scheme
     rotary = _rotary(parts.decoder.rotary_emb, scheme.text, stock.text)
     yield parts.decoder.rotary_emb, TextRotary, rotary
+    if stock.tile_side:
+        yield parts.decoder.rotary_emb, CountedRotary, rotary
     yield from _plan_attention(_children_named(parts.decoder, "self_attn"), rotary, TextAttention)
     if scheme.vision is None or stock.vision is None:
         return
-    for tower, module in parts.towers:
+    settings = TowerSettings(scheme, patch.deduplicate)
+    for tower, module in parts.tower_rotaries():
         rotary = _rotary(module, scheme.vision, stock.vision)
         yield module, VisionRotary, rotary
         yield from _plan_attention(_children_named(tower, "attn", "self_attn"), rotary, VisionAttention)
-        yield tower, Tower, scheme
+        yield tower, Tower, settings
         if hasattr(tower, "window_size"):
-            yield tower, WindowedTower, scheme
+            yield tower, WindowedTower, settings
 
 
 def _rotary(module: Any, spec: Spec, stock: Spec) -> Rotary:
@@ -127,7 +142,11 @@ def _plan_attention(modules: list[Any], rotary: Rotary, mixin: type[Override]) -
         yield module, mixin, fusions[stock]
 
 
-def _models_within(module: nn.Module) -> list[nn.Module]:
+def _rotaries(tower: nn.Module) -> list[Any]:
+    return [module for module in tower.modules() if type(module).__name__.endswith("RotaryEmbedding")]
+
+
+def _models_within(module: nn.Module) -> list[Any]:
     return [model for child in module.children() for model in outermost(child, PreTrainedModel)]
 
 

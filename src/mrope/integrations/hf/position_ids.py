@@ -82,9 +82,11 @@ def place(
     """`counts_padding` is how the stock `forward` of a model for text alone numbers tokens."""
     if given is not None:
         return _place_given(request, given)
-    if request.patch.scheme.rule is not None and media.has_media(request.inputs):
+    if request.patch.scheme.rule is None or not media.has_media(request.inputs):
+        return _place_text(request, counts_padding)
+    if request.patch.has_grids:
         return place_with_media(request, may_cut)  # type: ignore[no-any-return]
-    return _place_text(request, counts_padding)
+    return _count_with_tiles(request, may_cut, counts_padding)
 
 
 def from_position_ids(request: Request, position_ids: Tensor) -> Tokens:
@@ -114,9 +116,20 @@ def place_with_media(request: Request, may_cut: bool, cu_seqlens: Tensor | None 
     return Placed(positions.ids, tokens, found.margins, deltas, found.items)
 
 
+def _count_with_tiles(request: Request, may_cut: bool, counts_padding: bool) -> Placed:
+    """Tiles count like text here. They are found only so that cached and cut ones can be passed."""
+    counted = _place_text(request, counts_padding)
+    try:
+        placed = place_with_media(request, may_cut)
+    except ValueError:  # The stock model takes tiles of any size, and refuses those that do not match.
+        return counted
+    tokens = placed.tokens._replace(next=counted.tokens.next, known=counted.tokens.known)
+    return Placed(counted.ids, tokens, placed.margins, None, placed.items)
+
+
 def _place_given(request: Request, given: Positions) -> Placed:
     axes, rows, length = given.ids.shape
-    needed = 3 if request.patch.scheme.rule or request.patch.scheme.text.axes_read != "t" else 1
+    needed = request.patch.scheme.axes
     if (axes, rows) != (needed, request.rows) or length not in (request.new, request.length + request.new):
         raise ValueError(
             f"positions.ids must have the shape {[needed, request.rows, request.new]} of the new tokens; "
@@ -137,7 +150,7 @@ def _place_given(request: Request, given: Positions) -> Placed:
 def _place_text(request: Request, counts_padding: bool) -> Placed:
     """With tensor operations alone, so that it compiles whole."""
     cached, visible, real, length = request.cached, request.visible, request.real, request.length
-    has_rule = request.patch.scheme.rule is not None
+    has_grids = request.patch.has_grids
     is_float64 = cached is not None and cached.next.dtype == torch.float64
     device = device_for(request.device, is_float64)
     ids = columns = torch.arange(length, length + request.new, device=device)
@@ -146,13 +159,13 @@ def _place_text(request: Request, counts_padding: bool) -> Placed:
     if cached is not None and visible is not None:
         cursor = cached.cursor_after(visible)
         start = cursor.next.to(device)
-        if has_rule:
+        if has_grids:
             position_cache.check_known(cursor.known)
-        else:  # Without media, stock's count is right for a cache that a stock model filled.
+        else:  # Without grids, stock's count is right for a cache that a stock model filled.
             count = length if counts_padding else visible.sum(1, keepdim=True).to(device)
             start = torch.where(cursor.known.to(device), start, count)
         ids = start + (columns - length if real is None else real.cumsum(1) - 1)
-    elif real is not None and (has_rule or not counts_padding):
+    elif real is not None and (has_grids or not counts_padding):
         ids = real.cumsum(1) - 1
     if real is not None:
         ids = torch.where(real, ids, columns)
@@ -162,11 +175,14 @@ def _place_text(request: Request, counts_padding: bool) -> Placed:
     if cursor is not None:
         known, taken = (field.to(device).expand_as(ids) for field in (cursor.known, cursor.taken))
         tokens = tokens._replace(known=known, taken=taken)
-    return Placed(ids.expand(3 if has_rule else 1, -1, -1), tokens)
+    return Placed(ids.expand(3 if has_grids else 1, -1, -1), tokens)
 
 
 def _given_kinds(request: Request) -> Tensor | None:
-    types = request.inputs.get(TYPES)
+    types, rule = request.inputs.get(TYPES), request.patch.scheme.rule
+    if rule is not None and rule.tile_side:  # These models get no types.
+        input_ids = request.inputs.get("input_ids")
+        types = None if input_ids is None else (input_ids == rule.image_token_id).long()
     fits = types is not None and len(types) == request.rows and types.shape[1] >= request.new
     return types[:, -request.new :] if types is not None and fits else None
 

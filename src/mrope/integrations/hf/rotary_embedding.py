@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mrope.integrations.hf.overrides import Override, transformers_own
+from mrope.integrations.hf.tower import TowerSettings
 from mrope.rotary import Rope, Table
 from mrope.rotary.internals import version_of
 from mrope.schemes import Scheme
@@ -112,6 +113,28 @@ class TextRotary(Override):
         return self._mrope.embeddings(ids, x)
 
 
+def as_counts(position_ids: Tensor) -> Tensor:
+    """`[batch, seq]` ids for a decoder that knows one axis. They carry the three on to its rotary module.
+
+    Its masks take any jump in the ids for the start of a packed sample, so these count the tokens.
+    """
+    if position_ids.dim() == 2:
+        return position_ids
+    if len(position_ids) == 4:
+        counts = position_ids[0].to(torch.long, copy=True)
+    else:
+        counts = torch.arange(position_ids.shape[2], device=position_ids.device)[None]
+    counts._mrope_ids = position_ids[-3:]  # type: ignore[attr-defined]
+    return counts
+
+
+class CountedRotary(Override):
+    """It takes the ids from `as_counts` before a hook can move the counts to a device, and so lose them."""
+
+    def __call__(self, x: Tensor, position_ids: Tensor) -> Any:
+        return super().__call__(x, getattr(position_ids, "_mrope_ids", position_ids))  # type: ignore[misc]
+
+
 class VisionRotary(Override):
     _mrope: Rotary
 
@@ -120,13 +143,15 @@ class VisionRotary(Override):
 
 
 class Tower(Override):
-    _mrope: Scheme
+    _mrope: TowerSettings
     optional = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("positions", None)  # Those of the text, which transformers hands to the tower as well.
         if kwargs.get("position_ids") is None:
-            kwargs["position_ids"] = _patch_ids(self._mrope, args[1] if args[1:] else kwargs.get("grid_thw"))
+            kwargs["position_ids"] = _patch_ids(
+                self._mrope.scheme, args[1] if args[1:] else kwargs.get("grid_thw")
+            )
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -23,17 +23,21 @@ class Patch:
     audio_start: int | None
     recurrent: bool  # Some layers carry a state from token to token, so no mask can hide a token from them.
     window: int | None  # Of the layers with sliding attention.
+    deduplicate: bool
+    has_grids: bool = field(init=False)  # Images and video take other positions than text would.
     digest: str = field(init=False)  # Caches carry it, so that keys of two schemes are never mixed.
     placement: str = field(init=False)  # The same for the batches of a collator.
 
     def __post_init__(self) -> None:
+        vars(self)["has_grids"] = self.scheme.rule is not None and self.scheme.axes == 3
         vars(self)["placement"] = describe_placement(self.scheme)
         document = self.scheme.to_dict() | {"origin": None}  # Equal schemes may differ in that.
         vars(self)["digest"] = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
 def describe_placement(scheme: Scheme) -> str:
-    return f"{scheme.layout or 'its own layout'} under {scheme.rule}"
+    own = "its own layout" if scheme.axes == 3 else "counting"
+    return f"{scheme.layout or own} under {scheme.rule}"
 
 
 def patch_of(model: object) -> Patch | None:

@@ -1,0 +1,185 @@
+"""Each distinct image, frame or tile goes through the vision tower once.
+
+Every tower attends within one frame only, and places all frames alike, so a frame's features depend on its
+own pixels alone.
+"""
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mrope.integrations.hf.overrides import Override, by_name
+from mrope.rotary.internals import has_hooks
+from mrope.schemes import Scheme
+
+_GRIDS, _PATCH_MASK = "grid_thw", "patch_attention_mask"
+_SAMPLED_VALUES = 64
+_ONE_ROW_DIMS = 5  # PaddleOCR-VL takes `[1, patches, 3, side, side]`.
+Features = dict[Hashable, Any]  # For each frame that was encoded, its part of the tower's output.
+
+
+@dataclass(frozen=True)
+class TowerSettings:
+    scheme: Scheme
+    deduplicate: bool
+    remembered: Features | None = None
+
+
+class _Frame(NamedTuple):
+    pixels: Tensor
+    sides: tuple[int, ...]  # Its grid, if the tower takes patches.
+    mask: Tensor | None
+
+
+class DistinctFrames(Override):
+    _mrope: TowerSettings
+    optional = True
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        stock, settings = super().forward, self._mrope  # type: ignore[misc]
+        if not settings.deduplicate or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return stock(*args, **kwargs)
+        inputs, name = by_name(self, args, dict(kwargs)), self._arguments[0]
+        frames = _split_frames(self, inputs)
+        if settings.remembered is not None and frames:
+            return _encode(stock, inputs, name, frames, list(map(_digest, frames)), settings.remembered)
+        keys = _first_equal(frames)
+        if len(set(keys)) == len(frames) or why_not(self):
+            return stock(*args, **kwargs)
+        return _encode(stock, inputs, name, frames, keys, {})
+
+
+def why_not(tower: nn.Module) -> str | None:
+    """Why equal frames must each go through the tower, or None."""
+    for path, module in tower.named_modules():
+        if module is not tower and has_hooks(module):
+            return f"a hook watches the tower's {path}"
+        rates = (getattr(module, name, 0) for name in ("p", "dropout", "attention_dropout", "drop_prob"))
+        if module.training and any(isinstance(rate, float) and rate for rate in rates):
+            return f"the tower's {path} has dropout"
+    return None
+
+
+@contextmanager
+def remembering(model: nn.Module, features: Features) -> Iterator[None]:
+    """Keep in `features` what the frozen tower of a patched model gives, and use it again in later calls."""
+    settings = {tower: tower._mrope for tower in towers_of(model)}
+    try:
+        for tower, own in settings.items():
+            vars(tower)["_mrope"] = replace(own, deduplicate=True, remembered=features)
+        yield
+    finally:
+        for tower, own in settings.items():
+            vars(tower)["_mrope"] = own
+
+
+def towers_of(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, DistinctFrames)]
+
+
+def _split_frames(tower: Any, inputs: dict[str, Any]) -> list[_Frame]:
+    """None at all for a call that says more about its pixels than we can split, or wants more back."""
+    name = tower._arguments[0]
+    pixels, grids, mask = inputs[name], inputs.get(_GRIDS), inputs.get(_PATCH_MASK)
+    has_more = any(isinstance(inputs[key], Tensor) for key in inputs.keys() - {name, _GRIDS, _PATCH_MASK})
+    wants_weights = inputs.get("output_attentions", tower.config.output_attentions)
+    wants_tuple = not inputs.get("return_dict", tower.config.return_dict)
+    if has_more or wants_weights or wants_tuple or pixels.requires_grad or not pixels.numel():
+        return []
+    if grids is None:
+        masks = [None] * len(pixels) if mask is None else mask.split(1)
+        return [_Frame(tile, (), own) for tile, own in zip(pixels.split(1), masks, strict=True)]
+    sides = [(1, height, width) for frames, height, width in grids.tolist() for _ in range(frames)]
+    patches = [height * width for _, height, width in sides]
+    pixels = pixels[0] if pixels.dim() == _ONE_ROW_DIMS else pixels
+    if sum(patches) != len(pixels):
+        return []
+    return [_Frame(part, own, None) for part, own in zip(pixels.split(patches), sides, strict=True)]
+
+
+def _first_equal(frames: list[_Frame]) -> list[int]:
+    """For each frame, the number of the first one that equals it."""
+    if len(frames) < 2:
+        return list(range(len(frames)))
+    # A few values tell most frames apart, and reach the host in one transfer.
+    flat = (frame.pixels.flatten() for frame in frames)
+    sums = torch.stack([x[:: len(x) // _SAMPLED_VALUES | 1].sum(dtype=torch.float32) for x in flat]).tolist()
+    alike: dict[Hashable, list[int]] = {}
+    firsts = []
+    for index, frame in enumerate(frames):
+        earlier = alike.setdefault((frame.sides, sums[index]), [])
+        # Only the latest few are compared, or many frames that differ in a corner would take quadratic time.
+        first = next((other for other in earlier[-8:] if _are_equal(frame, frames[other])), index)
+        if first == index:
+            earlier.append(index)
+        firsts.append(first)
+    return firsts
+
+
+def _are_equal(a: _Frame, b: _Frame) -> bool:
+    return torch.equal(a.pixels, b.pixels) and (
+        a.mask is None or b.mask is None or torch.equal(a.mask, b.mask)
+    )
+
+
+def _digest(frame: _Frame) -> Hashable:
+    parts = [frame.pixels] if frame.mask is None else [frame.pixels, frame.mask]
+    return frame.sides, digest_tensors(parts)
+
+
+def digest_tensors(tensors: Any) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().flatten().contiguous().view(torch.uint8).cpu().numpy())
+    return digest.hexdigest()
+
+
+def _encode(
+    stock: Callable[..., Any],
+    inputs: dict[str, Any],
+    name: str,
+    frames: list[_Frame],
+    keys: Sequence[Hashable],
+    features: Features,
+) -> Any:
+    new = {key: frame for key, frame in zip(keys, frames, strict=True) if key not in features}
+    if new:
+        pixels, sides, masks = zip(*new.values(), strict=True)
+        inputs[name] = torch.cat(pixels)[None] if inputs[name].dim() == _ONE_ROW_DIMS else torch.cat(pixels)
+        if inputs.get(_GRIDS) is not None:
+            inputs[_GRIDS] = inputs[_GRIDS].new_tensor(sides)
+        if inputs.get(_PATCH_MASK) is not None:
+            inputs[_PATCH_MASK] = torch.cat(masks)
+        features.update(zip(new, _split_output(stock(**inputs), list(map(len, pixels))), strict=True))
+    return _join_output([features[key] for key in keys])
+
+
+def _split_output(output: Any, sizes: list[int]) -> Sequence[Any]:
+    """Each tensor of the output has rows in proportion to a frame's rows of pixels."""
+    if output is None:
+        return [None] * len(sizes)
+    if isinstance(output, Tensor):
+        return torch.split(output, [size * len(output) // sum(sizes) for size in sizes])
+    values = output.values() if isinstance(output, dict) else output
+    parts = [_split_output(value, sizes) for value in values]
+    return [_like(output, [part[index] for part in parts]) for index in range(len(sizes))]
+
+
+def _join_output(parts: Sequence[Any]) -> Any:
+    if parts[0] is None:
+        return None
+    if isinstance(parts[0], Tensor):
+        return torch.cat(list(parts))
+    rows = (part.values() if isinstance(part, dict) else part for part in parts)
+    return _like(parts[0], [_join_output(column) for column in zip(*rows, strict=True)])
+
+
+def _like(container: Any, values: list[Any]) -> Any:
+    if isinstance(container, dict):
+        return type(container)(**dict(zip(container, values, strict=True)))
+    return type(container)(values)
