@@ -13,6 +13,7 @@ import pytest
 
 import mrope
 from mrope import Layout, Rule, Scheme, Spec, YaRN
+from mrope.evaluation import results as evaluated
 from mrope.schemes import scheme as scheme_module
 from mrope.schemes.formats import Format
 from mrope.spec import DynamicScaling, Scaling
@@ -29,6 +30,10 @@ STORED = {
         [Scheme, Spec, DynamicScaling, Rule, Layout, Origin, *get_args(Scaling)],
     ),
     "mrope-study": (results.FORMAT, [results.Results, results.Settings, results.Run, Encoding]),
+    "mrope-evaluation": (
+        evaluated.FORMAT,
+        [evaluated.Results, evaluated.Settings, evaluated.Run, evaluated.Answer],
+    ),
 }
 # The fields that each version added. Never edit an entry: raise the format's version, write its migration,
 # and add an entry.
@@ -62,6 +67,14 @@ ADDED = {
             "Encoding": "spec layout learned",
         },
         2: {},
+    },
+    "mrope-evaluation": {
+        1: {
+            "Results": "settings models runs",
+            "Settings": "seed dtype footage",
+            "Run": "task model frames control trial answers seconds",
+            "Answer": "log_likelihoods right depth",
+        },
     },
 }
 LAYOUTS = {name: name for name in ("none", "learned", "chunked")}

@@ -21,9 +21,20 @@ ALLOWED = {
     "integrations": CORE,
     "analysis": CORE,
     "verification": [*CORE, "analysis"],
-    "experiments": [*CORE, "analysis"],
+    "experiments": [*CORE, "integrations", "analysis"],
+    "conversion": [*CORE, "integrations", "analysis", "experiments"],
+    "evaluation": [*CORE, "integrations", "analysis", "experiments"],
     "study": [*CORE, "analysis", "experiments"],
-    "cli": [*CORE, "integrations", "analysis", "verification", "experiments", "study"],
+    "cli": [
+        *CORE,
+        "integrations",
+        "analysis",
+        "verification",
+        "experiments",
+        "study",
+        "conversion",
+        "evaluation",
+    ],
 }
 MODULES = sorted(path.relative_to(ROOT) for path in ROOT.glob("*/**/*.py"))
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from mrope.analysis.spectrum import compare as compare
     from mrope.analysis.spectrum import spectrum as spectrum
     from mrope.analysis.trace import trace as trace
+    from mrope.conversion.convert import convert as convert
+    from mrope.evaluation.evaluate import evaluate as evaluate
     from mrope.integrations.hf.collator import PackingCollator as PackingCollator
     from mrope.integrations.hf.describe import describe as describe
     from mrope.integrations.hf.patch import patch as patch
@@ -55,6 +57,8 @@ _MODULES = {
     "integrations.hf.describe": ("describe",),
     "integrations.hf.position_cache": ("next_position",),
     "integrations.hf.streaming": ("StreamingCache",),
+    "conversion.convert": ("convert",),
+    "evaluation.evaluate": ("evaluate",),
     "analysis.bench": ("bench",),
     "analysis.explain": ("explain",),
     "verification.identify": ("NotARotation", "identify"),

@@ -11,9 +11,8 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers.video_utils import load_video
 
 import mrope
-from mrope.schemes.families import FAMILIES
 from mrope.schemes.presets import PRESETS
-from tests.schemes.stock import smallest_config
+from tests.schemes.stock import WITH_GRIDS, smallest_config
 
 MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
@@ -47,7 +46,7 @@ def test_text_between_frames():
     assert (shown.segments[1].tokens, shown.segments[1].text_between, shown.delta) == (12, 4, -4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITH_GRIDS)
 def test_every_family_places_an_image_and_a_video(family):
     config = smallest_config(family)
     gap = 4 if mrope.load(config).rule.video_time == "timestamps" else None

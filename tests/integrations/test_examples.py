@@ -14,6 +14,7 @@ pytest.importorskip("av")
 pytest.importorskip("matplotlib")
 
 from examples import common
+from tests.experiments.checkpoints import save_checkpoint
 
 
 @pytest.fixture
@@ -33,13 +34,25 @@ def difference(output):
 
 
 @pytest.mark.hub
-def test_demo(run):
-    output = run("demo")
+def test_demo_on_a_random_qwen(run):
+    output = run("demo", "--random-qwen")
     assert "random weights" in output
     assert re.findall(r"^  (image|video) +\d+", output, re.MULTILINE) == ["image", "video", "video"]
     assert difference(output) < 1e-4
     assert re.search(r"Kernel: (numba|triton)", output)
     assert len(re.findall(r"Speed-up .*: \d+\.\d+x", output)) == 2
+
+
+@pytest.mark.hub
+def test_demo_on_a_model_that_takes_tiles(run, tmp_path):
+    output = run("demo", "--checkpoint", save_checkpoint("smolvlm", tmp_path))
+    assert re.findall(r"^  stock: +(.*)", output, re.MULTILINE) == re.findall(
+        r"^  patched: +(.*)", output, re.MULTILINE
+    )
+    assert output.count("Question:") == 2
+    own, interleaved = map(int, re.findall(r"tokens, which take (\d+):", output))
+    assert own - interleaved == 4 * (9 - 3)
+    assert difference(output) < 1e-4
 
 
 @pytest.mark.hub

@@ -81,7 +81,8 @@ def test_on_its_own_scheme_it_is_the_stock_model(family, side, forbid_stock_rota
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}])
 def test_it_generates_what_the_stock_model_does(family, options):
-    inputs = tiny.batch(rows(stock(family))[:1] * 2 if options else rows(stock(family)))
+    # In transformers 5.17, the stock InternVL gives beams the wrong tiles if a row has several.
+    inputs = tiny.batch(rows(stock(family))[1:2] * 2 if options else rows(stock(family)))
     assert_same_generation(
         generate(patched(family), inputs, **options), generate(stock(family), inputs, **options)
     )

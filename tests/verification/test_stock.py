@@ -9,7 +9,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3_vl
 
 import mrope
 from mrope.schemes.families import FAMILIES, TEXT_FAMILIES
-from tests.schemes.stock import smallest_config
+from tests.schemes.stock import WITH_GRIDS, smallest_config
 
 RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 
@@ -24,7 +24,7 @@ def test_every_family_passes(family):
     config = smallest_config(family) if family in FAMILIES else {"model_type": family}
     report = mrope.verify(config, dtype=torch.bfloat16)
     assert report.faults == []
-    assert len(report.checked) == 1 + (family in FAMILIES)
+    assert len(report.checked) == 1 + (family in WITH_GRIDS)
     if mrope.load(config).vision:
         assert mrope.verify(config, vision=True).faults == []
 

@@ -44,12 +44,11 @@ def read_footage(path: Path) -> Footage:
     except ImportError as error:
         raise ImportError("image and video files need: pip install 'mrope[hf]'") from error
     try:
-        if path.suffix.lower() in Image.registered_extensions().keys() - {".mpg", ".mpeg"}:
+        if is_image_file(path):
             with Image.open(path) as image:
                 sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
                 return Footage(image.height, image.width) if sideways else Footage(image.width, image.height)
-        # FFmpeg would follow a playlist to other files or hosts, so it gets this file and no protocol.
-        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+        with open_video(path) as container:
             for stream in container.streams.video[:1]:
                 frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
                 codec, rate = stream.codec_context, stream.average_rate or stream.guessed_rate
@@ -58,6 +57,21 @@ def read_footage(path: Path) -> Footage:
     except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
         raise ValueError(f"the file is no image or video that can be read ({format_error(error)})") from error
     raise ValueError("the file has no video frames")
+
+
+def is_image_file(path: Path) -> bool:
+    from PIL import Image  # type: ignore[import-untyped, unused-ignore]
+
+    return path.suffix.lower() in Image.registered_extensions().keys() - {".mpg", ".mpeg"}
+
+
+@contextmanager
+def open_video(path: Path) -> Iterator[Any]:
+    """FFmpeg would follow a playlist to other files or hosts, so it gets this file and no protocol."""
+    import av
+
+    with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+        yield container
 
 
 class Processor:

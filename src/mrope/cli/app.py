@@ -9,6 +9,8 @@ import typer
 from mrope.analysis.formatting import printable
 from mrope.cli.bench import bench
 from mrope.cli.compare import compare
+from mrope.cli.convert import convert
+from mrope.cli.evaluate import evaluate
 from mrope.cli.explain import explain
 from mrope.cli.inspect import inspect
 from mrope.cli.positions import positions
@@ -26,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (inspect, compare, positions, explain, verify, bench, study):
+for command in (inspect, compare, positions, explain, verify, bench, study, convert, evaluate):
     app.command()(command)
 
 

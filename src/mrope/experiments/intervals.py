@@ -1,4 +1,4 @@
-"""Means over seeds, with their confidence intervals."""
+"""Means over seeds or trials, with their confidence intervals."""
 
 import math
 import statistics
@@ -23,6 +23,18 @@ def summarise(values: Sequence[float]) -> Score:
         return Score(mean, None, 1)
     reach = _student(seeds - 1) * statistics.stdev(values) / math.sqrt(seeds)
     return Score(round(mean, 4), round(reach, 4), seeds)
+
+
+def summarise_answers(trials: Sequence[Sequence[bool]]) -> Score:
+    """The share of right answers. Those of one trial are not independent, so trials take the place of seeds.
+
+    A few trials that agree would give no interval at all, so it is never narrower than Wilson's.
+    """
+    score, count = summarise([statistics.fmean(trial) for trial in trials]), sum(map(len, trials))
+    z = statistics.NormalDist().inv_cdf(0.975)
+    centre = (score.mean * count + z**2 / 2) / (count + z**2)
+    half = z * math.sqrt(score.mean * (1 - score.mean) * count + z**2 / 4) / (count + z**2)
+    return Score(score.mean, round(max(score.reach or 0, abs(centre - score.mean) + half), 4), score.seeds)
 
 
 def _student(freedom: int) -> float:

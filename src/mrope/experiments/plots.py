@@ -1,9 +1,11 @@
 """Lines of means with their intervals, one for each thing that is compared. They need `mrope[plot]`."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from mrope.analysis.formatting import printable, shorten
@@ -17,6 +19,32 @@ _COLOURS = (COLOURS[UNROTATED], "black", _ORANGE, COLOURS["h"], _SKY, COLOURS["t
 _MARKERS = "x+Dsvo^P*<>XphdH"
 STYLES = range(len(_MARKERS))
 _LONGEST_NAME = 32
+_COLUMNS = 3
+
+
+def accuracy_panels(chances: Sequence[float]) -> tuple[Figure, list[Axes], Axes]:
+    """A figure with a panel for each task, on which its chance is marked, and an empty one for the legend."""
+    columns = min(len(chances) + 1, _COLUMNS)
+    rows = math.ceil((len(chances) + 1) / columns)
+    figure = Figure((4.2 * columns, 3.7 * rows), layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False, gridspec_kw={"hspace": 0.08})
+    panels = list(grid.flat)
+    for panel, chance in zip(panels, chances, strict=False):
+        panel.set_ylim(0, 1.03)
+        panel.yaxis.set_major_formatter("{x:.0%}")
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(axis="y", color="0.9")
+        panel.axhline(chance, color="0.3", linestyle=":", linewidth=1)
+    for panel in grid[:, 0]:
+        panel.set_ylabel("accuracy")
+    for panel in panels[len(chances) :]:
+        panel.set_axis_off()
+    return figure, panels[: len(chances)], panels[-1]
+
+
+def sideways(index: int, lines: int) -> float:
+    """How far to move one of several lines, so that their intervals do not cover each other."""
+    return 0.6 * ((index + 0.5) / lines - 0.5)
 
 
 def draw_scores(panel: Axes, places: Sequence[float], scores: Sequence[Score], style: int) -> Line2D:

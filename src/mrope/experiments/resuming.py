@@ -1,14 +1,20 @@
 """An experiment's folder. Its results file is whole after every run, so the experiment can always resume."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from mrope.schemes.files import FilePath, write_atomically
+from mrope.schemes.formats import Document, Format
 
 RESULTS, PICTURE = "results.json", "accuracy.png"
 MAX_FILE_BYTES = 2**26
+MAX_SEED = 2**32
+Progress = Callable[[int, int, str], None]  # How much is done, of how much, and the latest news.
 
 
 class Resumable(Protocol):
@@ -53,6 +59,45 @@ def add_to_folder(path: FilePath, results: Results) -> Results:
         raise ValueError(f"the folder {str(folder)!r} cannot be made: {error.strerror}") from error
     write_atomically(folder / RESULTS, results.to_json().encode())
     return results
+
+
+def to_json(document: Document) -> str:
+    return json.dumps(document, indent=1, default=asdict, allow_nan=False) + "\n"
+
+
+@contextmanager
+def reading(text: str | bytes, stored: Format, holder: str) -> Iterator[Document]:
+    """The document in the current version. Whatever the block trips over is reported as damage."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict) or document.get("format") != stored.name:
+        raise ValueError(f"it does not hold {holder}'s results")
+    document = stored.upgrade(document)
+    try:
+        yield document
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"it is damaged ({type(error).__name__}: {error!s:.100})") from error
+
+
+def check_same_settings(ours: object, theirs: object) -> None:
+    for name, value in vars(ours).items():
+        if getattr(theirs, name) != value:
+            raise ValueError(f"its runs have {name} = {value}, not {getattr(theirs, name)}")
+
+
+def join_definitions(
+    kind: str, ours: Mapping[str, Any], theirs: Mapping[str, Any], most: int
+) -> dict[str, Any]:
+    """What is compared, by name. A name cannot come to stand for two things."""
+    for name, definition in theirs.items():
+        if ours.get(name, definition) != definition:
+            raise ValueError(f"it has another {kind} under the name {name!r}")
+    joined = {**ours, **theirs}
+    if len(joined) > most:
+        raise ValueError(f"it would hold {len(joined)} {kind}s, and the limit is {most}")
+    return joined
 
 
 def folder_of(path: FilePath) -> Path:

@@ -60,6 +60,10 @@ class Rule:
         return "second_per_grid_ts" if self.audio_token_id is None else "video_second_per_grid"
 
     @property
+    def picture_token_ids(self) -> list[int]:
+        return [token for token in (self.image_token_id, self.video_token_id) if token is not None]
+
+    @property
     def steps_per_chunk(self) -> int | None:
         if self.seconds_per_chunk is None or self.tokens_per_second is None:
             return None

@@ -1,19 +1,19 @@
 """`run_study`: train a small model for each task, layout and seed that a folder does not hold yet."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import product
 from typing import NamedTuple
 
 from mrope.analysis.bench import read_device
-from mrope.experiments.resuming import add_to_folder
+from mrope.experiments.resuming import MAX_SEED, Progress, add_to_folder
 from mrope.experiments.workers import count_cores, run_in_workers
 from mrope.schemes.files import FilePath
 from mrope.schemes.formats import json_fields
 from mrope.spec.numbers import check_int
 from mrope.study.encodings import BUILT_IN, Layouts, read_encodings
-from mrope.study.results import MAX_SEED, Results, Settings
+from mrope.study.results import Results, Settings
 from mrope.study.tasks import TASKS
 from mrope.study.training import Job, perform
 
@@ -41,7 +41,7 @@ def run_study(
     seed: int = 0,
     device: str | None = None,
     workers: int | None = 1,
-    progress: Callable[[int, int, str], None] = lambda done, total, latest: None,
+    progress: Progress = lambda done, total, latest: None,
 ) -> Results:
     """Run `seeds` seeds from `seed` on, saving each run as it ends. Returns all that `folder` then holds.
 

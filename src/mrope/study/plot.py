@@ -1,46 +1,37 @@
 """A study's picture: accuracy against length, with a panel for each task. It needs `mrope[plot]`."""
 
-import math
 from collections.abc import Collection
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mrope.analysis.formatting import format_count
-from mrope.experiments.plots import STYLES, draw_legend, draw_scores
+from mrope.experiments.plots import STYLES, accuracy_panels, draw_legend, draw_scores, sideways
 from mrope.study.encodings import BUILT_IN
 from mrope.study.results import Results
 from mrope.study.tasks import LENGTHS, TASKS, TESTS
 
 _PLACES = [*range(len(LENGTHS)), len(LENGTHS) + 0.3]
-_COLUMNS = 3
 
 
 def accuracy(results: Results) -> Figure:
     """Means over the seeds, with their 95% intervals."""
     if not (scores := results.scores()):
         raise ValueError("results must hold a finished run; got none")
-    columns = min(len(scores) + 1, _COLUMNS)
-    rows = math.ceil((len(scores) + 1) / columns)
-    figure = Figure((4.2 * columns, 3.7 * rows), layout="constrained")
-    panels = figure.subplots(rows, columns, squeeze=False, gridspec_kw={"hspace": 0.08})
+    figure, panels, legend = accuracy_panels([TASKS[task].chance for task in scores])
     names, styles, lines = list(results.layouts), _styles(results.layouts), {}
-    for panel, (task, by_layout) in zip(panels.flat, scores.items(), strict=False):
+    for panel, (task, by_layout) in zip(panels, scores.items(), strict=True):
         _frame_panel(panel, task)
         for name, by_test in by_layout.items():
-            aside = 0.6 * ((names.index(name) + 0.5) / len(names) - 0.5)
+            aside = sideways(names.index(name), len(names))
             places, found = [place + aside for place in _PLACES], list(by_test.values())
             # The line joins the lengths, and leaves out the larger frames.
             lines[name] = draw_scores(panel, places[:-1], found[:-1], styles[name])
             draw_scores(panel, places[-1:], found[-1:], styles[name])
-    for panel in panels[:, 0]:
-        panel.set_ylabel("accuracy")
-    for panel in panels.flat[len(scores) :]:
-        panel.set_axis_off()
     seeds = sorted({each["1x"].seeds for by_layout in scores.values() for each in by_layout.values()})
     fewest = f"{seeds[0]} to " if len(seeds) > 1 else ""
     title = f"Mean and 95% interval of {fewest}{format_count(seeds[-1], 'seed')}.\nThe dotted line is chance."
-    draw_legend(panel, lines, title)
+    draw_legend(legend, lines, title)
     return figure
 
 
@@ -56,9 +47,5 @@ def _frame_panel(panel: Axes, name: str) -> None:
     panel.set_title(f"{name}: {task.title}", fontsize=11)
     panel.set_xticks(_PLACES, [test.replace(" ", "\n") for test in TESTS])
     panel.set_xlabel(f"length (1x is {task.video.frames} frames of {task.video.height} x {task.video.width})")
-    panel.set(xlim=(-0.5, _PLACES[-1] + 0.5), ylim=(0, 1.03))
-    panel.yaxis.set_major_formatter("{x:.0%}")
-    panel.spines[["top", "right"]].set_visible(False)
-    panel.grid(axis="y", color="0.9")
-    panel.axhline(task.chance, color="0.3", linestyle=":", linewidth=1)
+    panel.set_xlim(-0.5, _PLACES[-1] + 0.5)
     panel.axvline(sum(_PLACES[-2:]) / 2, color="0.8", linewidth=0.8)

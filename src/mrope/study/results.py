@@ -1,10 +1,10 @@
 """What a study found, and the JSON that holds it."""
 
-import json
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from mrope.experiments.intervals import Score, summarise
+from mrope.experiments.resuming import MAX_SEED, check_same_settings, join_definitions, reading, to_json
 from mrope.schemes import scheme
 from mrope.schemes.formats import Format
 from mrope.spec.numbers import check_float, check_int
@@ -14,7 +14,6 @@ from mrope.study.tasks import TASKS, TESTS
 # A new field of Settings, Run or Encoding needs a new version, and a migration that adds it. If the tasks,
 # the model or its training change, older runs no longer compare, and the migration must raise a ValueError.
 FORMAT = Format("mrope-study", 2, {1: lambda saved: {**saved, "scheme_version": 1}})
-MAX_SEED = 2**32
 
 
 @dataclass(frozen=True)
@@ -66,15 +65,8 @@ class Results:
 
     def joined(self, other: "Results") -> Self:
         """The runs of both, in an order that does not depend on which finished first."""
-        for name, ours in vars(self.settings).items():
-            if (theirs := getattr(other.settings, name)) != ours:
-                raise ValueError(f"its runs have {name} = {ours}, not {theirs}")
-        for name, definition in other.layouts.items():
-            if self.layouts.get(name, definition) != definition:
-                raise ValueError(f"it has another layout under the name {name!r}")
-        layouts = self.layouts | other.layouts
-        if len(layouts) > MAX_LAYOUTS:
-            raise ValueError(f"it would hold {len(layouts)} layouts, and the limit is {MAX_LAYOUTS}")
+        check_same_settings(self.settings, other.settings)
+        layouts = join_definitions("layout", self.layouts, other.layouts, MAX_LAYOUTS)
         runs = sorted(
             {run.key: run for run in (*other.runs, *self.runs)}.values(),
             key=lambda run: (list(TASKS).index(run.task), list(layouts).index(run.layout), run.seed),
@@ -87,25 +79,17 @@ class Results:
         )
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=1, default=asdict, allow_nan=False) + "\n"
+        return to_json(self.to_dict())
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        try:
-            document = json.loads(text)
-        except (ValueError, RecursionError):
-            document = None
-        if not isinstance(document, dict) or document.get("format") != FORMAT.name:
-            raise ValueError("it does not hold a study's results")
-        document = FORMAT.upgrade(document)
-        if isinstance(version := document.get("scheme_version"), int) and version > scheme.FORMAT.version:
-            raise ValueError(f"its layouts are of the newer scheme version {version}; upgrade mrope")
-        try:
-            layouts = {name: _upgraded(each, version) for name, each in dict(document["layouts"]).items()}
-            runs = tuple(_checked(Run(**run), layouts) for run in document["runs"])
-            return cls(Settings(**document["settings"]), layouts, runs)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"it is damaged ({type(error).__name__}: {error!s:.100})") from error
+        with reading(text, FORMAT, "a study") as document:
+            version = document["scheme_version"]
+            if not (isinstance(version, int) and version > scheme.FORMAT.version):
+                layouts = {name: _upgraded(each, version) for name, each in dict(document["layouts"]).items()}
+                runs = tuple(_checked(Run(**run), layouts) for run in document["runs"])
+                return cls(Settings(**document["settings"]), layouts, runs)
+        raise ValueError(f"its layouts are of the newer scheme version {version}; upgrade mrope")
 
 
 def _upgraded(definition: dict[str, Any], version: object) -> dict[str, Any]:

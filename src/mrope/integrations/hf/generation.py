@@ -94,6 +94,9 @@ class Generation(Override):
         run, repeated = kwargs.get("positions"), {}
         if expand_size > 1 and isinstance(run, Generating):
             repeated = _repeat_media(self._mrope, run, kwargs, expand_size)
+        if expand_size > 1 and (ids := kwargs.get("position_ids")) is not None:
+            # In 5.17, a model with 1D positions would repeat the axes.
+            repeated["position_ids"] = ids.repeat_interleave(expand_size, dim=-2)
         rest = {key: value for key, value in kwargs.items() if key not in repeated}
         input_ids, model_kwargs = super()._expand_inputs_for_generation(expand_size, *args, **rest)  # type: ignore[misc]
         return input_ids, model_kwargs | repeated

@@ -42,7 +42,7 @@ class DistinctFrames(Override):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         stock, settings = super().forward, self._mrope  # type: ignore[misc]
-        if not settings.deduplicate or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if not settings.deduplicate or torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return stock(*args, **kwargs)
         inputs, name = by_name(self, args, dict(kwargs)), self._arguments[0]
         frames = _split_frames(self, inputs)
