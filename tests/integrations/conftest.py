@@ -12,6 +12,12 @@ def _full_precision_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.fixture(autouse=True)
+def _deduplicate_small_batches(monkeypatch):
+    """On a GPU, batches as small as ours would not be worth it."""
+    monkeypatch.setattr("mrope.integrations.hf.deduplication.GPU_TOKENS_PER_SEGMENT", 0)
+
+
 @pytest.fixture
 def forbid_stock_rotation(monkeypatch):
     """Call it with a model to make all stock code for positions, tables and rotation raise."""

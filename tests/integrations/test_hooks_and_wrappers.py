@@ -19,7 +19,14 @@ from tests.integrations.models import (
     stock,
 )
 
-PATHS = {"text attention", "vision attention", "qk norm", "packed attention"}
+PATHS = {
+    "text attention",
+    "vision attention",
+    "qk norm",
+    "packed attention",
+    "dropped padding",
+    "shared prefixes",
+}
 both_orders = pytest.mark.parametrize("patch_first", [True, False])
 
 

@@ -102,6 +102,7 @@ def test_an_object_without_its_private_attributes():
     module = nn.Identity()
     del module._forward_pre_hooks
     assert internals.has_hooks(module)
+    assert internals.hooks_of(module)
     assert not internals.has_no_tensors(object())
     uncounted = SimpleNamespace(is_inference=lambda: False)
     assert internals.version_of(uncounted) != internals.version_of(uncounted)
@@ -113,6 +114,8 @@ def test_this_torch_has_the_names_that_speed_rests_on():
     assert internals.has_no_tensors(torch.UntypedStorage(8))
     assert not internals.count_dispatch_modes()
     assert not internals.is_transformed()
+    assert not internals.hooks_of(nn.Identity())
+    assert internals.HAS_AUTOGRAD_IN_OPERATORS
 
 
 @pytest.mark.usefixtures("fresh_plans")

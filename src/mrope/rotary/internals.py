@@ -8,7 +8,8 @@ import importlib
 import math
 import operator
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -93,6 +94,38 @@ def has_hooks(module: nn.Module) -> bool:
     except AttributeError:
         return True
     return bool(_has_global_hooks())
+
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_UNKNOWN_HOOKS = {0: _assume_so}
+_global_hooks = [_find("torch.nn.modules.module", f"_global{name}", _UNKNOWN_HOOKS) for name in _HOOKS]
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """The hooks that `has_hooks` speaks of. The fallback is one that nobody knows."""
+    tables = [*(vars(module).get(name, _UNKNOWN_HOOKS) for name in _HOOKS), *_global_hooks]
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Whether `torch.compile` made `module` around another."""
+    return isinstance(module, _find("torch._dynamo", "OptimizedModule", ()))
+
+
+_exclude_key = _find("torch._C", "_SetExcludeDispatchKeyGuard", None)
+HAS_AUTOGRAD_IN_OPERATORS = _exclude_key is not None
+
+
+@contextmanager
+def autograd_in_operator() -> Iterator[None]:
+    """Record gradients inside an operator, where the dispatcher has switched autograd off."""
+    keys = torch.DispatchKey  # type: ignore[attr-defined]
+    with (
+        _exclude_key(keys.AutogradFunctionality, False),
+        _exclude_key(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def version_of(x: Tensor) -> float | None:

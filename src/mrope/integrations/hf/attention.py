@@ -1,5 +1,6 @@
-"""The fast path: attention with our fused norm and rotation, where `Fusion` allows it."""
+"""Our attention: with the fused norm and rotation where `Fusion` allows it, and over segments."""
 
+from collections.abc import Sequence
 from inspect import signature
 from typing import Any
 
@@ -9,10 +10,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention
 from transformers.utils.generic import is_flash_attention_requested
 
+from mrope.integrations.hf import segment_attention
 from mrope.integrations.hf.fusion import Fusion
 from mrope.integrations.hf.overrides import Override, by_name, instance_method
 from mrope.integrations.hf.rotary_embedding import table_behind
-from mrope.integrations.hf.segments import Segments, attend_apart
+from mrope.integrations.hf.segments import Rows, Segments
 from mrope.rotary import Table
 
 # Before the renaming, `cache` meant a paged cache that attention only hands on.
@@ -26,17 +28,15 @@ class TextAttention(Override):
     def forward(self, *args: Any, segments: Segments | None = None, **kwargs: Any) -> Any:
         inputs = by_name(self, args, dict(kwargs))
         segments = segments if segments is not None and segments.unmasked else None
-        # Under one mask, SDPA would score every token of a packed row against every other.
-        by_sample = segments is not None and inputs.get("attention_mask") is None
-        by_sample = by_sample and not torch.compiler.is_compiling() and bool(segments and segments.lengths)
-        table = _table_to_fuse(self, inputs, even_without_kernel=by_sample)
-        if segments is not None and not (by_sample and table is not None):
-            device = inputs["hidden_states"].device
-            inputs["attention_mask"], segments = segments.restrict(inputs.get("attention_mask"), device), None
-            args, kwargs = (), inputs
-        if table is None:
+        if segments is not None:
+            mask = inputs.get("attention_mask")
+            mask = inputs["attention_mask"] = mask if mask is not None and mask.numel() else None
+            if mask is not None or self._mrope.why_own_forward(self):  # A hook's mask, or someone's code.
+                inputs["attention_mask"] = segments.restrict(mask, inputs["hidden_states"], _window(self))
+                args, kwargs, segments = (), inputs, None
+        table = _table_to_fuse(self, inputs)
+        if table is None and segments is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        del inputs["position_embeddings"]
         return _attend_to_text(self, table, segments, **inputs)
 
 
@@ -54,19 +54,31 @@ class VisionAttention(Override):
 
 
 def why_masked(decoder: Any) -> str | None:
-    """Why transformers must build a mask that keeps packed samples apart, or None if attention sees to it."""
-    if decoder.config._attn_implementation != "sdpa":
-        return f"attention is {decoder.config._attn_implementation!r}, not 'sdpa'"
-    for layer in decoder.layers:
-        module = getattr(layer, "self_attn", None)
-        if module is None:
-            continue
-        if not hands_arguments_on(layer):
-            return "someone has replaced a decoder layer's forward"
+    """Why transformers must keep packed samples apart, or None if attention sees to it."""
+    name = decoder.config._attn_implementation
+    return _why_out_of_reach(decoder) if name in ("sdpa", "eager") else f"attention is {name!r}, not 'sdpa'"
+
+
+def why_not_ours(decoder: Any) -> str | None:
+    """Why some layer would not attend to segments with our code, or None."""
+    if obstacle := _why_out_of_reach(decoder):
+        return obstacle
+    obstacles = (module._mrope.why_own_forward(module) for module in attention_modules(decoder))
+    return next((f"attention is not ours: {obstacle}" for obstacle in obstacles if obstacle), None)
+
+
+def attention_modules(decoder: Any) -> list[Any]:
+    return [layer.self_attn for layer in decoder.layers if getattr(layer, "self_attn", None) is not None]
+
+
+def _why_out_of_reach(decoder: Any) -> str | None:
+    if not all(map(hands_arguments_on, decoder.layers)):
+        return "someone has replaced a decoder layer's forward"
+    for module in attention_modules(decoder):
         if not isinstance(module, TextAttention) or instance_method(module) is not None:
             return "someone has replaced an attention module or its forward"
         if module._mrope.unknown:
-            return module._mrope.why_not(module)
+            return f"attention is not ours: {module._mrope.why_own_forward(module)}"
     return None
 
 
@@ -76,7 +88,7 @@ def hands_arguments_on(layer: Any) -> bool:
     return home.startswith("torch.") or (home.startswith("transformers.") and instance_method(layer) is None)
 
 
-def _table_to_fuse(module: Any, inputs: dict[str, Any], even_without_kernel: bool = False) -> Table | None:
+def _table_to_fuse(module: Any, inputs: dict[str, Any]) -> Table | None:
     """The table for our attention, or None where the model's own is to run."""
     fusion: Fusion = module._mrope
     if fusion.required:
@@ -86,17 +98,17 @@ def _table_to_fuse(module: Any, inputs: dict[str, Any], even_without_kernel: boo
             raise ValueError(f"this scheme needs mrope's attention, which can't run, because {reason}")
         return table
     # Without a kernel, the stock code is as fast and allocates less.
-    is_faster = even_without_kernel or torch.compiler.is_compiling()
-    if not is_faster and fusion.rope.kernel(inputs["hidden_states"]) == "reference":
+    if not torch.compiler.is_compiling() and fusion.rope.kernel(inputs["hidden_states"]) == "reference":
         return None
     return None if fusion.why_not(module) else table_behind(inputs["position_embeddings"])
 
 
 def _attend_to_text(
     module: Any,
-    table: Table,
+    table: Table | None,
     segments: Segments | None,
     hidden_states: Tensor,
+    position_embeddings: Any,
     attention_mask: Tensor | None = None,
     past_key_values: Any = None,
     **kwargs: Any,
@@ -110,13 +122,18 @@ def _attend_to_text(
         q = q.view(by_head)
     k = module.k_proj(hidden_states).view(by_head)
     v = module.v_proj(hidden_states).view(by_head).transpose(1, 2)
-    q, k = fusion.rotate(module, q, k, table)
-    q, k = q.transpose(1, 2), k.transpose(1, 2)
+    if table is None:
+        q, k = fusion.rotate_as_stock(module, q, k, *position_embeddings)
+    else:
+        q, k = fusion.rotate(module, q, k, table)
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
 
     cache, extra = past_key_values, {}
     if _CACHE_IS_RENAMED:
         cache, extra = kwargs.pop("cache", cache), {"kwargs": kwargs}
-    if cache is not None:
+    if cache is not None and segments is not None and segments.rows is not None:
+        cache.update(_by_row(k, segments.rows), _by_row(v, segments.rows), module.layer_idx, **extra)
+    elif cache is not None:
         k, v = cache.update(k, v, module.layer_idx, **extra)
 
     kwargs.update(scaling=module.scaling, dropout=module.attention_dropout if module.training else 0.0)
@@ -125,13 +142,37 @@ def _attend_to_text(
     if segments is None:
         mixed, weights = _attention_function(module)(module, q, k, v, attention_mask, **kwargs)
     else:
-        mixed, weights = (
-            attend_apart(module, _attention_function(module), (q, k, v), segments.lengths, kwargs)[0],
-            None,
-        )
+        mixed, weights = _attend_to_segments(module, (q, k, v), segments, kwargs).view(by_head), None
     if gate is not None:
         mixed = mixed * gate.sigmoid()
     return module.o_proj(mixed.reshape(*by_head[:-2], -1).contiguous()), weights
+
+
+def _by_row(x: Tensor, rows: Rows) -> Tensor:
+    """Keys or values as the caller's cache holds them, with zeros for padding."""
+    gathered = x[0].index_select(1, rows.places.flatten().to(x.device)).unflatten(1, rows.places.shape)
+    return gathered.transpose(0, 1).masked_fill_(~rows.real.to(x.device)[:, None, :, None], 0)
+
+
+def _attend_to_segments(
+    module: Any, qkv: Sequence[Tensor], segments: Segments, kwargs: dict[str, Any]
+) -> Tensor:
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in qkv)
+    if segments.shared is not None:
+        k, v = (x.index_select(0, segments.shared.key_index.to(x.device)) for x in (k, v))
+    function, eager = _attention_function(module), None
+    if is_flash_attention_requested(module.config):  # The bounds for its varlen call are in `kwargs`.
+        return function(module, *(x[None].transpose(1, 2) for x in (q, k, v)), None, **kwargs)[0]  # type: ignore[no-any-return]
+    if module.config._attn_implementation == "eager":
+        eager = lambda *inputs: function(module, *inputs, **kwargs)[0]  # noqa: E731
+    options = segment_attention.Options(kwargs["scaling"], kwargs["dropout"], _window(module))
+    return segment_attention.attend(q, k, v, segments, options, eager)
+
+
+def _window(module: Any) -> int | None:
+    """That of the mask which transformers would build for this layer."""
+    kinds = getattr(module.config, "layer_types", None)
+    return module.config.sliding_window if kinds and kinds[module.layer_idx] == "sliding_attention" else None
 
 
 def _attend_to_patches(
@@ -162,7 +203,11 @@ def _attend_to_patches(
         )
         mixed, weights = attend(module, *qkv, attention_mask=None, **kwargs)
     else:
-        mixed, weights = attend_apart(module, attend, qkv, cu_seqlens.diff().tolist(), kwargs)
+        lengths = cu_seqlens.diff().tolist()
+        frames = zip(*(torch.split(x, lengths, dim=2) for x in qkv), strict=True)
+        results = [attend(module, *frame, attention_mask=None, **kwargs) for frame in frames]
+        mixed = results[0][0] if len(results) == 1 else torch.cat([result[0] for result in results], dim=1)
+        weights = [result[1] for result in results]
     output = outward(mixed.reshape(patches, -1).contiguous())
     return (output, weights) if fusion.returns_weights else output
 

@@ -1,7 +1,7 @@
 """`Call`: the one description of a forward pass, read from whatever its caller passed."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,14 @@ from transformers.utils.import_utils import is_tracing
 
 from mrope.integrations.hf import media, position_cache
 from mrope.integrations.hf import position_ids as placing
-from mrope.integrations.hf.inputs import Inputs, cache_in, has_pictures, keeps_cache, tokens_in
+from mrope.integrations.hf.inputs import (
+    Inputs,
+    cache_in,
+    has_pictures,
+    keeps_cache,
+    needs_gradient,
+    tokens_in,
+)
 from mrope.integrations.hf.media_positions import Margins
 from mrope.integrations.hf.packed_positions import find_segments, place_packed
 from mrope.integrations.hf.position_cache import Tokens
@@ -18,6 +25,15 @@ from mrope.integrations.hf.segments import Segments
 from mrope.integrations.hf.state import Patch
 from mrope.integrations.hf.streaming import StreamingCache
 from mrope.positions.result import Positions
+
+
+class Source(NamedTuple):
+    """What deduplication must know about a call, and the decoder's own arguments no longer tell."""
+
+    entrance: Any
+    input_ids: Tensor | None
+    needs_gradient: bool  # Of a tensor that the caller passed.
+    is_generating: bool
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,7 @@ class Call:
     margins: Margins | None = None
     deltas: Tensor | None = None
     step_to: int = 0  # The cache's new length after a decoding step, whose token the record only counts.
+    source: Source | None = None  # None for a call that is never deduplicated.
 
 
 @dataclass
@@ -65,8 +82,21 @@ def repeat_rows(x: Tensor, rows: int, dim: int = 0) -> Tensor:
     return x if x.shape[dim] == rows else x.repeat_interleave(rows // x.shape[dim], dim=dim)
 
 
-def read_call(patch: Patch, decoder: Any, inputs: Inputs) -> Call:
+def read_call(entrance: Any, decoder: Any, inputs: Inputs) -> Call:
     """Take all that says where tokens are out of `inputs`, and with it any media that the cache holds."""
+    patch, is_generating = entrance._mrope, isinstance(inputs.get("positions"), Generating)
+    call = _place_call(patch, decoder, inputs)
+    if call.segments is not None or tokens_in(inputs).shape[1] < 2 or not patch.deduplicate:
+        return call
+    # Looking for shared tokens breaks a compiled graph, which a tower does anyway.
+    if torch.compiler.is_compiling() and all(inputs.get(medium.pixels) is None for medium in media.MEDIA):
+        return call
+    return replace(
+        call, source=Source(entrance, inputs.get("input_ids"), needs_gradient(inputs), is_generating)
+    )
+
+
+def _place_call(patch: Patch, decoder: Any, inputs: Inputs) -> Call:
     given, position_ids, cache = inputs.pop("positions", None), inputs.get("position_ids"), cache_in(inputs)
     new = tokens_in(inputs).shape[1]
     if inputs.get(media.EXPERT_TYPES) is not None:  # In 5.17, `generate` leaves the cached ones on.

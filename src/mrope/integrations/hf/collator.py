@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mrope.integrations.hf import tiles
+from mrope.integrations.hf.labels import IGNORED
 from mrope.integrations.hf.media import AUDIO_KEYS, EXPERT_TYPES, MEDIA, TYPES, check_placeholders
 from mrope.integrations.hf.media_positions import positions_of
 from mrope.integrations.hf.segments import (
@@ -20,7 +21,6 @@ from mrope.integrations.hf.state import describe_placement
 from mrope.positions.kinds import AUDIO, TEXT, kinds_of_tokens
 from mrope.schemes import load
 
-IGNORED = -100  # The label that the loss leaves out.
 _JOINED = ("input_ids", "labels", TYPES, EXPERT_TYPES)
 _TARGET_MASKS = ("assistant_masks", "completion_mask")
 _BY_TOKEN = (*_JOINED, "attention_mask", *_TARGET_MASKS)

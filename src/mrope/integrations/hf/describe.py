@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from mrope.integrations.hf.patch import find_root
-from mrope.integrations.hf.state import patch_of
+from mrope.integrations.hf.state import find_decoder, patch_of
 from mrope.schemes import Scheme, load
 
 _PATHS = ("text attention", "vision attention", "qk norm", "packed attention")
+_SAVINGS = ("dropped padding", "shared prefixes")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Description:
     scheme: Scheme
     differences: tuple[str, ...]  # From the scheme that `unpatch` goes back to.
     fast_paths: Mapping[str, FastPath]
+    latest_call: str | None = None  # How many tokens of the latest batch were computed, and why no fewer.
 
     def __str__(self) -> str:
         scheme = "another than the model's own" if self.differences else "the model's own"
@@ -35,6 +37,8 @@ class Description:
         lines += [
             f"{name}: {'on' if path.on else f'off; {path.reason}'}" for name, path in self.fast_paths.items()
         ]
+        if self.latest_call is not None:
+            lines.append(f"latest call: {self.latest_call}")
         return "\n".join(lines)
 
 
@@ -44,19 +48,16 @@ def describe(model: nn.Module) -> Description:
     patch = patch_of(root)
     if patch is None:
         off = FastPath(False, "the model is not patched")
-        return Description(False, load(root.config), (), dict.fromkeys(_PATHS, off))
+        return Description(False, load(root.config), (), dict.fromkeys(_PATHS + _SAVINGS, off))
     from mrope.integrations.hf.attention import TextAttention, VisionAttention, why_masked
+    from mrope.integrations.hf.obstacles import why_not_model, why_not_shared
 
     modules = dict(root.named_modules())
     text, vision = (
         {path: x for path, x in modules.items() if isinstance(x, kind)}
         for kind in (TextAttention, VisionAttention)
     )
-    decoder = next(
-        module
-        for module in modules.values()
-        if hasattr(module, "rotary_emb") and hasattr(module, "embed_tokens")
-    )
+    decoder = find_decoder(root)[1]
     obstacles = _attention_obstacles(text) | _attention_obstacles(vision)
     normed = {path: module for path, module in (text | vision).items() if module._mrope.has_norm}
     masked = why_masked(decoder)
@@ -64,12 +65,14 @@ def describe(model: nn.Module) -> Description:
         {path: obstacles[path] for path in text},
         {path: obstacles[path] for path in vision},
         {path: obstacles[path] or module._mrope.why_not_norm(module) for path, module in normed.items()},
-        {path: masked or module._mrope.why_not(module) for path, module in text.items()},
+        {path: masked or module._mrope.why_own_forward(module) for path, module in text.items()},
     )
     differences = tuple(patch.original_scheme.differences(patch.scheme))
-    return Description(
-        True, patch.scheme, differences, dict(zip(_PATHS, map(_summarize, reasons), strict=True))
-    )
+    paths = dict(zip(_PATHS, map(_summarize, reasons), strict=True))
+    whole = why_not_model(decoder)
+    for name, reason in zip(_SAVINGS, (whole, whole or why_not_shared(decoder)), strict=True):
+        paths[name] = FastPath(reason is None, reason or "")
+    return Description(True, patch.scheme, differences, paths, patch.log.latest_call)
 
 
 def _attention_obstacles(modules: dict[str, Any]) -> dict[str, str | None]:

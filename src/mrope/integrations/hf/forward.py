@@ -8,13 +8,14 @@ from torch import Tensor
 from transformers import Cache
 
 from mrope.integrations.hf import position_cache
-from mrope.integrations.hf.attention import TextAttention, hands_arguments_on, why_masked
+from mrope.integrations.hf.attention import attention_modules, hands_arguments_on, why_masked
 from mrope.integrations.hf.call import Call, read_call
+from mrope.integrations.hf.deduplication import deduplicate, restore
 from mrope.integrations.hf.inputs import Inputs, cache_in, tokens_in
 from mrope.integrations.hf.media_positions import Margins
 from mrope.integrations.hf.overrides import Override, by_name
 from mrope.integrations.hf.rotary_embedding import as_counts
-from mrope.integrations.hf.segments import Segments, find_lengths
+from mrope.integrations.hf.segments import Segments, find_lengths, no_mask
 from mrope.integrations.hf.state import Patch
 
 
@@ -25,7 +26,7 @@ class Entrance(Override):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         inputs, decoder = by_name(self, args, kwargs), getattr(self, self._mrope.decoder_name)
-        call = read_call(self._mrope, decoder, inputs)
+        call = read_call(self, decoder, inputs)
         if call.deltas is not None:
             self.rope_deltas = call.deltas  # Only for code that reads it; we never do.
         if call.margins is not None:
@@ -55,12 +56,15 @@ class Decoder(Override):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = by_name(self, args, kwargs)
         is_read = isinstance(inputs.get("positions"), Call)
-        call: Call = inputs.pop("positions") if is_read else read_call(self._mrope, self, inputs)
+        call: Call = inputs.pop("positions") if is_read else read_call(self, self, inputs)
         inputs["position_ids"] = call.position_ids
         if call.margins is not None:
             _remove_margins(inputs, call.margins)
         if call.segments is not None:
             _keep_samples_apart(self, inputs, call.segments)
+        wants_tuple = inputs.get("return_dict", self.config.return_dict) is False
+        if call.source is not None:
+            inputs = deduplicate(self, inputs, call.source)
         if self._mrope.has_grids and self._mrope.scheme.tile_side:
             inputs["position_ids"] = as_counts(inputs["position_ids"])
         try:
@@ -68,6 +72,9 @@ class Decoder(Override):
         except BaseException:
             position_cache.mark_interrupted(cache_in(inputs), len(self.layers))
             raise
+        if call.source is not None and inputs.get("segments") is not None:
+            outputs = restore(outputs, inputs["segments"].rows)
+            outputs = outputs.to_tuple() if wants_tuple else outputs
         if call.step_to:
             position_cache.count_step(cache_in(inputs), call.step_to)
         elif call.tokens is not None:
@@ -79,29 +86,27 @@ class Decoder(Override):
 
 def _keep_samples_apart(decoder: Any, inputs: Inputs, segments: Segments) -> None:
     position_ids, device = inputs["position_ids"], tokens_in(inputs).device
-    shape = position_ids.shape[-2:]
     # A graph that read the lengths would serve only this batch.
     lengths = () if torch.compiler.is_compiling() and not decoder._mrope.recurrent else segments.lengths
     has_own_mask = inputs.get("attention_mask") is not None  # One that is built for attention.
     obstacle = why_masked(decoder)
-    unmasked = not has_own_mask and shape[0] == 1 and obstacle is None
-    inputs.update(
-        segments=Segments(lengths, segments.sample_ids.to(device), unmasked=unmasked), use_cache=False
-    )
+    if torch.compiler.is_exporting() or inputs.get("output_attentions", decoder.config.output_attentions):
+        obstacle = "the call is exported, or asks for attention weights"
+    unmasked = not has_own_mask and obstacle is None
+    inputs.update(segments=Segments(lengths, segments.sample_ids, unmasked=unmasked), use_cache=False)
     if decoder._mrope.recurrent and not all(map(hands_arguments_on, decoder.layers)):
         raise ValueError("packed samples need transformers' own forward in recurrent layers; got another")
-    if unmasked:  # With this mask transformers builds none of tokens by tokens.
-        inputs["attention_mask"] = torch.ones(shape, dtype=torch.bool, device=device)
+    if unmasked:
+        inputs["attention_mask"] = no_mask(device)
     if unmasked or has_own_mask:
         return
-    is_unknown = any(isinstance(x, TextAttention) and x._mrope.unknown for x in decoder.modules())
+    is_unknown = any(isinstance(x, Override) and x._mrope.unknown for x in attention_modules(decoder))
     if is_unknown or decoder.config._attn_implementation not in ("sdpa", "eager"):
         inputs.update(segments.varlen(device))
     if position_ids.dim() == 2 and lengths and tuple(find_lengths(position_ids)) != lengths:
-        reason = obstacle or "the batch has several rows"
         raise ValueError(
             "the positions of packed samples must rise by one within each, and by no other step between "
-            f"them, unless attention runs sample by sample; it does not, because {reason}"
+            f"them, unless attention runs sample by sample; it does not, because {obstacle}"
         )
 
 

@@ -53,12 +53,18 @@ class Fusion:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusion, self._arguments  # Functions can't be pickled under a name that is wrapped.
 
-    def why_not(self, module: Any) -> str | None:
+    def why_own_forward(self, module: Any) -> str | None:
         """Why the model's own attention must run, or None."""
         if self.stock.forward is not self.forward or instance_method(module) is not None:
             return "someone has wrapped or replaced its forward"
         if self.unknown:
             return f"its code uses {', '.join(self.unknown)}, which ours does not"
+        return None
+
+    def why_not(self, module: Any) -> str | None:
+        """Why the model's own rotation must run, or None."""
+        if obstacle := self.why_own_forward(module):
+            return obstacle
         if self.rotation is None or self.globals[self.rotation_name] is not self.rotation:
             return f"someone has wrapped or replaced {self.rotation_name}"
         for function in module.__dict__.get("_kernel_funcs", {}).values():
@@ -92,6 +98,12 @@ class Fusion:
                 q, k = q_norm(q), k_norm(k)
         # Never in place: a hook may hold what the projections returned.
         return self.rope.forward(q, k, table, norm)
+
+    def rotate_as_stock(self, module: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        """With whatever function the model's own code would call. It returns heads first."""
+        if self.has_norm:
+            q, k = module.q_norm(q), module.k_norm(k)
+        return self.globals[self.rotation_name](q.transpose(1, 2), k.transpose(1, 2), cos, sin)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

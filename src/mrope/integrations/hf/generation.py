@@ -12,7 +12,7 @@ from mrope.integrations.hf.call import Generating, repeat_rows
 from mrope.integrations.hf.inputs import Inputs, cache_in
 from mrope.integrations.hf.overrides import Override
 from mrope.integrations.hf.position_cache import Tokens
-from mrope.integrations.hf.state import Patch
+from mrope.integrations.hf.state import Patch, find_decoder
 from mrope.integrations.hf.streaming import StreamingCache
 from mrope.positions.result import Positions
 
@@ -146,7 +146,7 @@ def _read_prompt(model: Any, own: Positions | None, tokens: Tensor, model_kwargs
             f"get all those tokens or the new ones; got {mask.shape[1]} columns and {given} tokens"
         )
     inputs = {**model_kwargs, "input_ids" if tokens.dim() == 2 else "inputs_embeds": tokens}
-    request = placing.make_request(model._mrope, model.get_decoder(), inputs, cached, new)
+    request = placing.make_request(model._mrope, find_decoder(model)[1], inputs, cached, new)
     if cached is not None and given > new and tokens.dim() == 2:
         placing.check_repeats_cache(tokens, cached, mask)
     if given < length + new and tokens.dim() == 3:  # `generate` always cuts the cached embeddings off.

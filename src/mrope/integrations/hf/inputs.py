@@ -1,5 +1,6 @@
 """What the arguments of a model's `forward` say about its tokens and its cache."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,6 +29,15 @@ def keeps_cache(decoder: Any, inputs: Inputs) -> bool:
     if decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled():
         return False
     return bool(decoder.config.use_cache if inputs.get("use_cache") is None else inputs["use_cache"])
+
+
+def needs_gradient(value: Any) -> bool:
+    """Whether there is a tensor in `value` that the caller may want the gradient of."""
+    if isinstance(value, Mapping):
+        return any(map(needs_gradient, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(needs_gradient, value))
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 def has_pictures(inputs: Inputs) -> bool:

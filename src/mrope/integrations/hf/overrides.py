@@ -25,6 +25,7 @@ class Override:
     _stock: ClassVar[Any]
     _arguments: ClassVar[tuple[str, ...]]  # Those of the stock `forward`, in order.
     optional: ClassVar[bool] = False  # Results stay right when someone's own method is called in its place.
+    outlives_patch: ClassVar[bool] = False  # Its methods still work for whoever holds one after `unpatch`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # `type(model)(config)` builds a new model, which nobody has patched.
@@ -98,7 +99,7 @@ def check_restorable(path: str, module: Any) -> None:
         raise ValueError(
             f"{path} must be unpatched before it is sharded or parametrized; got {type(module).__name__}"
         )
-    for name in (name for mixin in module._mixins for name in _methods(mixin)):
+    for name in (name for mixin in module._mixins if not mixin.outlives_patch for name in _methods(mixin)):
         if (found := instance_method(module, name)) is not None:  # It may hold one of our methods.
             raise ValueError(
                 f"{path}.{name} must be the method of its class; got {found!r:.80} on the instance"

@@ -8,6 +8,7 @@ from transformers.utils.import_utils import is_tracing
 
 from mrope.integrations.hf import media
 from mrope.integrations.hf import position_ids as placing
+from mrope.integrations.hf.attention import why_masked
 from mrope.integrations.hf.inputs import Inputs, cache_in, has_pictures, keeps_cache, tokens_in
 from mrope.integrations.hf.segments import (
     NEEDS_PATCH_IF_RECURRENT,
@@ -31,11 +32,22 @@ def find_segments(patch: Patch, decoder: Any, inputs: Inputs, given: Positions |
     is_bare = position_ids is not None and cache_in(inputs) is None and inputs.get("attention_mask") is None
     if is_bare and is_tracing() and not patch.recurrent and not has_pictures(inputs):
         if bounds is not None:
-            inputs["use_cache"] = False  # transformers then finds the samples without leaving the graph.
-        return None
+            inputs["use_cache"] = False  # The position ids then tell the samples, without leaving the graph.
+        return _read_in_graph(decoder, inputs)
     if bounds is not None:
         return _read_bounds(inputs, bounds)  # type: ignore[no-any-return]
     return _read_position_ids(inputs, is_cached) if is_bare else None
+
+
+def _read_in_graph(decoder: Any, inputs: Inputs) -> Segments | None:
+    """The samples of one compiled row, as transformers would find them. It would build a mask for them."""
+    ids = inputs["position_ids"]
+    if not torch.compiler.is_compiling() or keeps_cache(decoder, inputs) or why_masked(decoder):
+        return None
+    if len(tokens_in(inputs)) != 1 or (ids.dim() == 3 and len(ids) != 4) or torch.compiler.is_exporting():
+        return None
+    counts = ids[0] if ids.dim() == 2 else ids[0, 0]
+    return Segments((), (counts.diff(prepend=counts[:1] - 1) != 1).cumsum(0))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -13,7 +13,9 @@ from mrope.integrations.hf.checkpoint import Saving
 from mrope.integrations.hf.forward import Decoder, Entrance, RopeIndex
 from mrope.integrations.hf.fusion import Fusion
 from mrope.integrations.hf.generation import Generation
+from mrope.integrations.hf.labels import Head
 from mrope.integrations.hf.overrides import Mixins, Override, outermost, stock_class
+from mrope.integrations.hf.recurrent import Recurrent
 from mrope.integrations.hf.rotary_embedding import (
     CountedRotary,
     Rotary,
@@ -22,8 +24,7 @@ from mrope.integrations.hf.rotary_embedding import (
     VisionRotary,
     WindowedTower,
 )
-from mrope.integrations.hf.segments import Recurrent
-from mrope.integrations.hf.state import Patch
+from mrope.integrations.hf.state import Patch, find_decoder
 from mrope.integrations.hf.tower import DistinctFrames, TowerSettings
 from mrope.rotary import Rope
 from mrope.schemes import Scheme
@@ -56,14 +57,8 @@ class Parts(NamedTuple):
 
 def find_parts(root: Any, stock: Scheme) -> Parts:
     head = getattr(root, "thinker", root)
-    found = [(path, x) for path, x in head.named_modules() if {"layers", "rotary_emb"} <= _child_names(x)]
-    decoders = [(path, module) for path, module in found if "embed_tokens" in _child_names(module)]
-    if len(decoders) != 1:
-        raise ValueError(
-            "model must have one decoder with embed_tokens, layers and rotary_emb; "
-            f"got {len(decoders)} in its {type(head).__name__}"
-        )
-    (owner, _, name), decoder = decoders[0][0].rpartition("."), decoders[0][1]
+    path, decoder = find_decoder(root)
+    owner, _, name = path.rpartition(".")
     joined = head.get_submodule(owner) if stock.rule else None
     models = [] if joined is None else _models_within(joined)
     towers = [
@@ -86,6 +81,8 @@ def _plan_entrances(parts: Parts, patch: Patch) -> Iterator[Change]:
         yield model, Saving, patch
     if parts.head.can_generate():
         yield parts.head, Generation, patch
+    if parts.head not in (parts.decoder, parts.joined):
+        yield parts.head, Head, patch
     yield parts.decoder, Decoder, patch
     if parts.joined is not None:
         yield parts.joined, Entrance, patch
@@ -148,10 +145,6 @@ def _rotaries(tower: nn.Module) -> list[Any]:
 
 def _models_within(module: nn.Module) -> list[Any]:
     return [model for child in module.children() for model in outermost(child, PreTrainedModel)]
-
-
-def _child_names(module: nn.Module) -> set[str]:
-    return {name for name, _ in module.named_children()}
 
 
 def _children_named(parent: nn.Module, *names: str) -> list[Any]:

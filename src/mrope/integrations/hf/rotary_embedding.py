@@ -148,6 +148,7 @@ class Tower(Override):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("positions", None)  # Those of the text, which transformers hands to the tower as well.
+        kwargs.pop("output_router_logits", None)  # It has no router, yet would add that key to its output.
         if kwargs.get("position_ids") is None:
             kwargs["position_ids"] = _patch_ids(
                 self._mrope.scheme, args[1] if args[1:] else kwargs.get("grid_thw")

@@ -1,30 +1,46 @@
-"""Packed rows: where their samples are, and how attention and recurrent layers keep them apart."""
+"""A row of segments: packed samples, or the distinct tokens of a batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from mrope.integrations.hf.overrides import Override
 
 VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 # Stock recurrent layers ignore the bounds of samples. They pass this argument on beside their own of that
 # name, so a model that would let the samples leak fails instead.
 NEEDS_PATCH_IF_RECURRENT = {"initial_state": None}
-Attend = Callable[..., tuple[Tensor, Tensor | None]]
+
+
+class Shared(NamedTuple):
+    """The keys of segments that continue a prefix: for each, those of the prefix and then its own."""
+
+    key_lengths: tuple[int, ...]
+    key_ids: Tensor  # Each key's segment.
+    key_index: Tensor  # Each key's place in the row.
+
+
+class Rows(NamedTuple):
+    """The batch that a row of distinct tokens stands for."""
+
+    places: Tensor  # `[batch, seq]`: each token's place in the row.
+    real: Tensor
+    prefix_ends: tuple[int, ...]  # For each segment, the place after its prefix's last token, or 0.
+    ends: tuple[int, ...]  # The same for the last token of each row of the batch.
 
 
 @dataclass(frozen=True)
 class Segments:
-    """The samples of a batch whose rows are laid end to end."""
+    """The stretches of a batch whose rows are laid end to end. Each attends to its prefix and to itself."""
 
     lengths: tuple[int, ...]  # On the host, so that no layer waits for the device to learn them.
     sample_ids: Tensor  # The same for each token. Compiled code reads these, so one graph serves any count.
     placement: str | None = None  # The rule and layout by which a collator placed the tokens.
     unmasked: bool = False  # The decoder's mask does not keep the samples apart, so attention must.
+    shared: Shared | None = None
+    rows: Rows | None = None
 
     @classmethod
     def of(cls, lengths: Sequence[int], placement: str | None = None) -> "Segments":
@@ -44,16 +60,26 @@ class Segments:
         return ids[0] if len(ids) == 1 else torch.cat([self.counts().to(ids.device).view_as(ids[:1]), ids])
 
     def varlen(self, device: torch.device) -> dict[str, Any]:
-        bounds, longest = self.bounds().to(device), max(self.lengths)
-        return dict(zip(VARLEN, (bounds, bounds, longest, longest), strict=True))
+        keys = self if self.shared is None else Segments(self.shared.key_lengths, self.shared.key_ids)
+        bounds = self.bounds().to(device)
+        key_bounds = bounds if keys is self else keys.bounds().to(device)
+        return dict(zip(VARLEN, (bounds, key_bounds, max(self.lengths), max(keys.lengths)), strict=True))
 
-    def restrict(self, mask: Tensor | None, device: torch.device) -> Tensor:
-        """SDPA's `mask` for one row, or a causal one, without the pairs of tokens from two samples."""
-        ids = self.sample_ids.to(device)
-        together = (ids[:, None] == ids)[None, None]
+    def restrict(self, mask: Tensor | None, like: Tensor, window: int | None) -> Tensor:
+        """`mask`, or a causal one, without the pairs of tokens from two samples, as an additive mask."""
+        assert self.rows is None
+        ids = self.sample_ids.to(like.device).view(like.shape[:2])
+        together = (ids[:, :, None] == ids[:, None])[:, None]
         if mask is None:
-            return together.tril()
-        return mask & together if mask.dtype == torch.bool else mask.masked_fill(~together, -torch.inf)
+            together = together.tril() if window is None else together.tril().triu(1 - window)
+        elif mask.dtype == torch.bool:
+            together, mask = together & mask, None
+        return torch.where(together, like.new_zeros(()) if mask is None else mask, -torch.inf)
+
+
+def no_mask(device: torch.device) -> Tensor:
+    """Given four dimensions, transformers builds no mask. Any attention but ours fails on this one."""
+    return torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
 
 
 def check_uncut(batch: Mapping[str, Any]) -> None:
@@ -78,42 +104,3 @@ def begins_again(position_ids: Tensor) -> bool:
     """Whether `[batch, seq]` ids are those of packed samples. Pruned ids jump too, but never back."""
     steps = position_ids.diff()
     return bool(((steps < 0) | ((steps == 0) & (position_ids[:, 1:] == 0))).any() and position_ids.any())
-
-
-def attend_apart(
-    module: Any, attend: Attend, qkv: Sequence[Tensor], lengths: Sequence[int], options: dict[str, Any]
-) -> tuple[Tensor, list[Tensor | None]]:
-    """Attention within each stretch of tokens, with no mask, and each stretch's weights."""
-    stretches = zip(*(x.split(list(lengths), dim=2) for x in qkv), strict=True)
-    results = [attend(module, *stretch, attention_mask=None, **options) for stretch in stretches]
-    parts, weights = zip(*results, strict=True)
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), list(weights)
-
-
-class Recurrent(Override):
-    """A module whose state or convolution would carry one packed sample into the next.
-
-    It is split above `forward`, so that a `forward` that someone puts on the instance gets samples too.
-    """
-
-    def __call__(self, *args: Any, segments: Segments | None = None, **kwargs: Any) -> Any:
-        call = super().__call__  # type: ignore[misc]
-        return call(*args, **kwargs) if segments is None else _call_by_sample(call, segments, args, kwargs)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _call_by_sample(call: Any, segments: Segments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    shape = (args[0] if args else kwargs["hidden_states"]).shape[:2]
-
-    def split(value: Any) -> Sequence[Any]:
-        if isinstance(value, Tensor) and value.shape[:2] == shape:
-            return torch.split(value.flatten(0, 1)[None], list(segments.lengths), dim=1)
-        return [value] * len(segments.lengths)
-
-    positional = [split(value) for value in args]
-    named = {name: split(value) for name, value in kwargs.items() if name not in VARLEN}
-    outputs = [
-        call(*(parts[index] for parts in positional), **{name: named[name][index] for name in named})
-        for index in range(len(segments.lengths))
-    ]
-    return torch.unflatten(torch.cat(outputs, dim=1)[0], 0, shape)

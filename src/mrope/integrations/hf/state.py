@@ -10,6 +10,11 @@ from torch import nn
 from mrope.schemes import Scheme
 
 
+@dataclass
+class Log:
+    latest_call: str | None = None  # What deduplication did with it, for `describe`.
+
+
 @dataclass(frozen=True)
 class Patch:
     """It is derived from the model's config, which is the scheme's home, and replaced on each `patch`."""
@@ -24,6 +29,7 @@ class Patch:
     recurrent: bool  # Some layers carry a state from token to token, so no mask can hide a token from them.
     window: int | None  # Of the layers with sliding attention.
     deduplicate: bool
+    log: Log = field(default_factory=Log, compare=False)
     has_grids: bool = field(init=False)  # Images and video take other positions than text would.
     digest: str = field(init=False)  # Caches carry it, so that keys of two schemes are never mixed.
     placement: str = field(init=False)  # The same for the batches of a collator.
@@ -38,6 +44,19 @@ class Patch:
 def describe_placement(scheme: Scheme) -> str:
     own = "its own layout" if scheme.axes == 3 else "counting"
     return f"{scheme.layout or own} under {scheme.rule}"
+
+
+def find_decoder(model: Any) -> tuple[str, Any]:
+    """The stack of text layers, and its path in `model`, or in the thinker of an Omni model."""
+    head = getattr(model, "thinker", model)
+    parts = {"embed_tokens", "layers", "rotary_emb"}
+    found = [(path, x) for path, x in head.named_modules() if parts <= x._modules.keys()]
+    if len(found) != 1:
+        raise ValueError(
+            "model must have one decoder with embed_tokens, layers and rotary_emb; "
+            f"got {len(found)} in its {type(head).__name__}"
+        )
+    return found[0]
 
 
 def patch_of(model: object) -> Patch | None:

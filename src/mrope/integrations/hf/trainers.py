@@ -1,4 +1,5 @@
-"""The few places where transformers, PEFT and TRL work past a patched model, and would lose its scheme.
+"""The few places where transformers, PEFT and TRL work past a patched model, and would lose its scheme
+or its labels.
 
 Nothing on a model instance can reach them, so these functions of theirs are wrapped once they are imported.
 The wrappers leave every model and checkpoint alone that is on its stock scheme.
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 import wrapt
 
-from mrope.integrations.hf import checkpoint, loading, position_cache
+from mrope.integrations.hf import checkpoint, labels, loading, position_cache
 from mrope.integrations.hf.overrides import outermost
 from mrope.integrations.hf.patch import patch
 from mrope.integrations.hf.state import patch_of
@@ -36,6 +37,7 @@ def install() -> None:
         ("transformers.trainer", "Trainer.train", _train),
         ("peft.peft_model", "PeftModel.save_pretrained", _save_adapter),
         ("peft.peft_model", "PeftModel.get_prompt", _place_prefix),
+        ("peft.tuners.tuners_utils", "BaseTuner.forward", _show_labels),
         ("trl.trainer.utils", "get_config_model_id", _name_with_scheme),
         ("trl.trainer.utils", "create_model_from_path", _load_on_scheme),
     )
@@ -85,6 +87,11 @@ def _place_prefix(get_prompt: Any, model: Any, *args: Any, **kwargs: Any) -> Any
         tokens = position_cache.text(ends.expand(position_cache.rows_of(prompt), -1))
         position_cache.write(prompt, tokens, None)
     return prompt
+
+
+def _show_labels(forward: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT calls the model's `forward` itself, which TRL and Liger replace on the instance."""
+    return labels.run_head(tuner.model, partial(forward, tuner), args, kwargs)
 
 
 def _train(train: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,251 @@
+"""Running the decoder on one row of a batch's distinct tokens, and giving its outputs the caller's shapes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.utils.generic import is_flash_attention_requested
+from transformers.utils.import_utils import is_tracing
+
+from mrope.integrations.hf import media, obstacles
+from mrope.integrations.hf.call import Source
+from mrope.integrations.hf.inputs import Inputs, keeps_cache, needs_gradient
+from mrope.integrations.hf.prefixes import Distinct, find_distinct
+from mrope.integrations.hf.segments import Rows, Segments, Shared, no_mask
+from mrope.positions.arrays import Array
+from mrope.rotary import internals
+
+# Gathering tokens and calling attention for each segment must cost less than it saves.
+LEAST_SHARE_SAVED = 0.1
+# Without FlashAttention, a GPU waits for each segment's launch about as long as it computes so many tokens.
+GPU_TOKENS_PER_SEGMENT = 256
+_COMPARED_AT_ONCE = 1024
+
+
+class _Batch(NamedTuple):
+    """The decoder's inputs by token, with the rows laid end to end."""
+
+    embeds: Tensor
+    position_ids: Tensor  # `[axes, tokens]`
+    input_ids: Tensor | None
+    expert_types: Tensor | None
+    deepstack: list[Tensor]  # Features that are added in later layers, for the visual tokens alone.
+    slots: Tensor | None  # Each token's row in those, or -1.
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def deduplicate(decoder: Any, inputs: Inputs, source: Source) -> Inputs:
+    """The inputs for one row of distinct tokens, with its `segments`, or else those for the whole batch."""
+    log, inputs = decoder._mrope.log, dict(inputs)
+    if inputs.get("inputs_embeds") is None:
+        inputs["inputs_embeds"] = decoder.embed_tokens(inputs.pop("input_ids"))
+    real = _read_mask(decoder, inputs, source)
+    if isinstance(real, str):
+        log.latest_call = f"computed every token, because {real}"
+        return inputs
+    batch = _flatten(inputs, source)
+    found, obstacle = _choose(decoder, batch, real, source)
+    because = "" if obstacle is None else f", because {obstacle}"
+    if found is None:
+        log.latest_call = f"computed every token{because}"
+        return inputs
+    unshared = f" and shared none{because}" if because else ""
+    log.latest_call = f"computed {len(found.kept):,} of {real.size:,} tokens{unshared}"
+    return inputs | _gather(decoder, inputs, batch, found, real)
+
+
+def restore(outputs: Any, rows: Rows) -> Any:
+    """The decoder's outputs, as if it had run on every token of every row."""
+    index = rows.places.flatten()
+
+    def by_row(x: Tensor | None) -> Tensor | None:
+        return None if x is None else x[0].index_select(0, index.to(x.device)).unflatten(0, rows.places.shape)
+
+    last = outputs.last_hidden_state
+    outputs["last_hidden_state"] = by_row(last)
+    if outputs.get("hidden_states") is not None:
+        states = outputs["hidden_states"]
+        outputs["hidden_states"] = tuple(
+            outputs.last_hidden_state if x is last else by_row(x) for x in states
+        )
+    if outputs.get("router_logits") is not None:  # So the auxiliary loss counts a token once for each row.
+        outputs["router_logits"] = tuple(
+            x.index_select(0, index.to(x.device)) for x in outputs["router_logits"]
+        )
+    return outputs
+
+
+def _read_mask(decoder: Any, inputs: Inputs, source: Source) -> Array | str:
+    """Which tokens are no padding, or why this call must stay as it is."""
+    embeds, mask, ids = inputs["inputs_embeds"], inputs.get("attention_mask"), inputs["position_ids"]
+    shape = embeds.shape[:2]
+    if is_tracing(embeds) or internals.is_transformed():
+        return "the call is traced or transformed"
+    if embeds.device.type not in ("cpu", "cuda"):
+        return f"the model is on {embeds.device.type}"
+    if obstacle := obstacles.why_not_call(decoder, inputs):
+        return obstacle
+    if any(x is not None and x.shape != shape for x in (mask, source.input_ids)):
+        return "the mask or the token ids have another shape than the embeddings"
+    if mask is None:
+        has_counts = ids is not None and (ids.dim() == 2 or len(ids) != 3)
+        if (
+            has_counts
+            and not keeps_cache(decoder, inputs)
+            and ((ids if ids.dim() == 2 else ids[0]).diff() != 1).any()
+        ):
+            return "transformers takes a jump in the position ids for the start of a packed sample"
+        return np.ones(shape, bool)
+    mask = mask.cpu()
+    real = mask != 0
+    if (mask != real).any():
+        return "the mask holds other values than 0 and 1"
+    if not real.all() and (
+        obstacle := obstacles.why_not_padding(decoder, inputs, real, source.is_generating)
+    ):
+        return obstacle
+    return real.numpy()  # type: ignore[no-any-return]
+
+
+def _flatten(inputs: Inputs, source: Source) -> _Batch:
+    embeds, ids = inputs["inputs_embeds"], inputs["position_ids"]
+    rows, width = embeds.shape[:2]
+    ids = torch.arange(width, device=embeds.device)[None] if ids is None else ids
+    ids = (ids[None] if ids.dim() == 2 else ids).expand(-1, rows, width).flatten(1)
+    input_ids, types = (
+        None if x is None else x.flatten() for x in (source.input_ids, inputs.get(media.EXPERT_TYPES))
+    )
+    deepstack, slots = list(inputs.get("deepstack_visual_embeds") or ()), None
+    if deepstack:
+        is_visual = inputs["visual_pos_masks"].reshape(rows * width, -1)[:, 0]
+        slots = torch.where(is_visual, is_visual.cumsum(0) - 1, -1)
+    return _Batch(embeds.flatten(0, 1), ids, input_ids, types, deepstack, slots)
+
+
+def _choose(decoder: Any, batch: _Batch, real: Array, source: Source) -> tuple[Distinct | None, str | None]:
+    """The layout to run, if any, and what stands against a shorter one.
+
+    The modules are scanned last, so that a batch with nothing to save does not pay for that.
+    """
+    keys = _keys(batch).reshape(*real.shape, -1) if len(real) > 1 else None
+    found = find_distinct(keys, real)
+    if not _pays(decoder, found, batch):
+        return None, "too few are shared or padding"
+    if obstacle := obstacles.why_not_model(decoder):
+        return None, obstacle
+    if len(found.kept) < real.sum():
+        obstacle = _why_not_shared(decoder, batch, source) or _why_not_equal(batch, found, real)
+    if obstacle is not None:
+        found = find_distinct(None, real)
+    return found if _pays(decoder, found, batch) else None, obstacle
+
+
+def _pays(decoder: Any, found: Distinct, batch: _Batch) -> bool:
+    saved = found.places.size - len(found.kept)
+    is_one_launch = is_flash_attention_requested(decoder.config) and not decoder._mrope.recurrent
+    if batch.embeds.is_cuda and not is_one_launch and saved < GPU_TOKENS_PER_SEGMENT * len(found.lengths):
+        return False
+    return saved > 0 and saved >= LEAST_SHARE_SAVED * found.places.size
+
+
+def _keys(batch: _Batch) -> Array:
+    """`[tokens, n]` integers that are equal for equal tokens. Two ids may have one embedding."""
+    columns = [_checksums(batch.embeds), *batch.position_ids.double().view(torch.int64)]
+    columns += [x for x in (batch.input_ids, batch.expert_types) if x is not None]
+    if batch.slots is not None:
+        # A slot of -1 reads the 0 at the end.
+        sums = (torch.nn.functional.pad(_checksums(x), (0, 1)) for x in batch.deepstack)
+        columns += [x.to(batch.slots.device)[batch.slots] for x in sums]
+    return torch.stack([x.to(batch.embeds.device, torch.int64) for x in columns], dim=1).cpu().numpy()
+
+
+def _checksums(x: Tensor) -> Tensor:
+    return x.detach().contiguous().view(torch.int32).sum(-1, dtype=torch.int32)
+
+
+def _why_not_shared(decoder: Any, batch: _Batch, source: Source) -> str | None:
+    if obstacle := obstacles.why_not_shared(decoder):
+        return obstacle
+    if not torch.is_grad_enabled() or not needs_gradient([batch.embeds, batch.deepstack]):
+        return None
+    if source.needs_gradient:
+        return "the caller's inputs need a gradient for each row"
+    if _has_collapsed(decoder, batch):
+        return "all media have the same features, though their gradients may differ"
+    return obstacles.why_gradients_by_row(source.entrance, decoder)
+
+
+def _has_collapsed(decoder: Any, batch: _Batch) -> bool:
+    """A projector that starts at zero gives other pixels the same features."""
+    rule = decoder._mrope.scheme.rule
+    if rule is None or batch.input_ids is None:
+        return False
+    sums, ids = _checksums(batch.embeds), batch.input_ids.to(batch.embeds.device)
+    placeholders = {rule.image_token_id, rule.video_token_id, rule.audio_token_id} - {None}
+    return any(len(sums[ids == token].unique()) == 1 for token in placeholders)
+
+
+@torch.no_grad()
+def _why_not_equal(batch: _Batch, found: Distinct, real: Array) -> str | None:
+    """Checksums found the shared tokens, and here their values are compared."""
+    tokens = np.flatnonzero(real)
+    originals = found.kept[found.places.ravel()[tokens]]
+    pairs = torch.from_numpy(np.stack([tokens, originals])[:, tokens != originals])
+    compared = [(batch.embeds, pairs)]
+    if batch.slots is not None:
+        slots = batch.slots[pairs.to(batch.slots.device)]
+        compared += [(x, slots[:, slots[0] >= 0]) for x in batch.deepstack]
+        if ((slots[0] < 0) != (slots[1] < 0)).any():
+            return "tokens with one checksum differ"
+    differences = [
+        (x.index_select(0, a) - x.index_select(0, b)).abs().amax().to(batch.embeds.device)
+        for x, both in compared
+        if both.numel()
+        for a, b in both.to(x.device).split(_COMPARED_AT_ONCE, dim=1)
+    ]
+    return "tokens with one checksum differ" if torch.stack(differences).any() else None
+
+
+def _gather(decoder: Any, inputs: Inputs, batch: _Batch, found: Distinct, real: Array) -> Inputs:
+    device, kept = batch.embeds.device, torch.from_numpy(found.kept)
+
+    def select(x: Tensor, dim: int = 0) -> Tensor:
+        return x.index_select(dim, kept.to(x.device)).unsqueeze(dim)
+
+    segments, ids = _segments(found, real, device), select(batch.position_ids, 1)
+    is_flat = inputs["position_ids"] is None or inputs["position_ids"].dim() == 2
+    row = {
+        "inputs_embeds": select(batch.embeds),
+        "position_ids": ids[0] if is_flat else ids,
+        "attention_mask": no_mask(device),
+        "segments": segments,
+        "return_dict": True,
+    }
+    if batch.expert_types is not None:
+        row[media.EXPERT_TYPES] = select(batch.expert_types)
+    if batch.slots is not None:
+        slots = select(batch.slots)[0]
+        row["visual_pos_masks"] = select(inputs["visual_pos_masks"].flatten(0, 1))
+        slots = slots[slots >= 0]
+        row["deepstack_visual_embeds"] = [x.index_select(0, slots.to(x.device)) for x in batch.deepstack]
+    if is_flash_attention_requested(decoder.config):
+        row |= segments.varlen(device)
+    return row
+
+
+def _segments(found: Distinct, real: Array, device: torch.device) -> Segments:
+    own, shared = Segments.of(found.lengths), None
+    keys = Segments.of([len(path) for path in found.paths])
+    if keys.lengths != own.lengths:
+        shared = Shared(
+            keys.lengths, keys.sample_ids, torch.from_numpy(np.concatenate(found.paths)).to(device)
+        )
+    prefixes = [path[:-length] for path, length in zip(found.paths, found.lengths, strict=True)]
+    rows = Rows(
+        places=torch.from_numpy(found.places).to(device),
+        real=torch.from_numpy(real).to(device),
+        prefix_ends=tuple(int(prefix[-1]) + 1 if len(prefix) else 0 for prefix in prefixes),
+        ends=tuple((found.places[:, -1] + 1).tolist()),
+    )
+    return Segments(own.lengths, own.sample_ids, unmasked=True, shared=shared, rows=rows)

@@ -1,0 +1,174 @@
+"""Why a decoder must compute every token: whatever could tell that it ran on one row of distinct ones."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, StaticCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils.generic import is_flash_attention_requested
+
+from mrope.integrations.hf import labels, media, position_cache
+from mrope.integrations.hf.attention import why_not_ours
+from mrope.integrations.hf.inputs import Inputs, cache_in, keeps_cache
+from mrope.integrations.hf.overrides import instance_method, stock_class, transformers_own
+from mrope.integrations.hf.recurrent import Recurrent
+from mrope.rotary.internals import hooks_of, is_compiled_wrapper
+
+# Code from these packages treats each token by itself, except in attention and recurrent layers.
+_BY_TOKEN_CODE = (
+    "bitsandbytes.",
+    "kernels.",
+    "liger_kernel.",
+    "peft.tuners.lora.",
+    "peft.utils.",
+    "torch.",
+    "transformers.",
+)
+# Hooks from these modules gather weights, count operations, or collect outputs that we restore.
+_BLIND_HOOKS = (
+    "torch.distributed._composable",
+    "torch.distributed.fsdp",
+    "torch.utils.module_tracker",
+    "transformers.utils.output_capturing",
+)
+# The tensors that we lay out in one row, and those that pass through the decoder unread.
+_KNOWN_TENSORS = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks", media.EXPERT_TYPES),
+    *("cache_position", "labels", "shift_labels", "num_items_in_batch", "token_type_ids", media.TYPES),
+    *(key for medium in media.MEDIA for key in (medium.grids, *medium.timing)),
+}
+
+
+def why_not_model(decoder: Any) -> str | None:
+    """What keeps the model from dropping any token, whatever the call."""
+    patch, name = decoder._mrope, decoder.config._attn_implementation
+    if not patch.deduplicate:
+        return "the model was patched with deduplicate=False"
+    if patch.scheme.text.stretch:
+        return "the frequencies depend on the batch's length"
+    if name not in ("sdpa", "eager") and not is_flash_attention_requested(decoder.config):
+        return f"attention is {name!r}"
+    function = ALL_ATTENTION_FUNCTIONS.get(name)
+    if function is not None and transformers_own(function) is not function:
+        return f"someone has replaced the attention function {name!r}"
+    if obstacle := why_not_ours(decoder):
+        return obstacle
+    if not _is_by_token(stock_class(decoder).forward):
+        return "someone has replaced the decoder's forward"
+    for path, module in _after_embedding(decoder):
+        if _is_watched(module):
+            return f"a hook watches the decoder's {path}"
+        if not _has_known_code(module):
+            return f"the decoder's {path} runs code that we don't know"
+        # It runs once for each segment, and ranks with different numbers of them would wait for each other.
+        if isinstance(module, Recurrent) and any(map(_is_sharded, module.modules())):
+            return f"the decoder's {path} is sharded apart from its layer"
+    return None
+
+
+def why_not_call(decoder: Any, inputs: Inputs) -> str | None:
+    """What the arguments of a call ask for that one row can't give."""
+
+    def setting(name: str, default: bool = False) -> Any:
+        return inputs.get(name, getattr(decoder.config, name, default))
+
+    mask, cache = inputs.get("attention_mask"), cache_in(inputs)
+    if cache is not None and (type(cache) not in (DynamicCache, StaticCache) or _records_past(cache)):
+        return f"the cache is not a plain DynamicCache or StaticCache, but a {type(cache).__name__}"
+    if cache is not None and position_cache.length_of(cache):
+        return "the cache holds tokens already"
+    if mask is not None and (not isinstance(mask, Tensor) or mask.dim() != 2):
+        return "the call has a mask that is built for attention"
+    if setting("output_attentions"):
+        return "the call asks for attention weights"
+    if setting("output_hidden_states") and torch.is_grad_enabled():
+        return "the call asks for hidden states, whose gradients someone may want"
+    if setting("is_causal", True) is False:
+        return "attention is not causal"
+    unknown = [
+        key for key, value in inputs.items() if isinstance(value, Tensor) and key not in _KNOWN_TENSORS
+    ]
+    return f"the decoder gets {unknown[0]}, which we can't lay out" if unknown else None
+
+
+def why_not_padding(decoder: Any, inputs: Inputs, real: Tensor, is_generating: bool) -> str | None:
+    """Why the padding of a batch that has some must be computed."""
+    patch, ends_in_padding = decoder._mrope, not real[:, -1].all()
+    if not real.any(1).all():
+        return "a row is all padding"
+    if ends_in_padding and is_generating:
+        return "generate goes on from a padded position"
+    if ends_in_padding and patch.recurrent and keeps_cache(decoder, inputs):
+        return "padding at the end of a row enters the recurrent state in the cache; pass use_cache=False"
+    stretches = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
+    if (patch.recurrent or patch.window) and (stretches > 1).any():
+        return "padding between tokens enters a recurrent state or a sliding window"
+    return labels.why_padding_counts(real)
+
+
+def why_not_shared(decoder: Any) -> str | None:
+    """Why rows must not share a prefix, though they may drop their padding."""
+    for path, module in _after_embedding(decoder):
+        rate = module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
+        if module.training and rate:
+            return f"the decoder's {path} has dropout"
+    return None
+
+
+def why_gradients_by_row(entrance: Any, decoder: Any) -> str | None:
+    """One of the rows that share a token gets the gradient of all. That shows only before the decoder."""
+    skipped = {entrance, *(module for _, module in _after_embedding(decoder))}
+    watched = (
+        path for path, module in entrance.named_modules() if module not in skipped and _is_watched(module)
+    )
+    return next((f"a hook on {path} may want each row's own gradient" for path in watched), None)
+
+
+def _after_embedding(decoder: Any) -> Iterator[tuple[str, Any]]:
+    for name, child in decoder.named_children():
+        if name != "embed_tokens":
+            yield from child.named_modules(prefix=name)
+
+
+def _is_watched(module: nn.Module) -> bool:
+    if "_hf_hook" in vars(module) and type(module._hf_hook).__name__ != "AlignDevicesHook":
+        return True
+    return not all(map(_is_blind, hooks_of(module)))
+
+
+def _is_blind(hook: Any) -> bool:
+    # Gradient checkpointing under LoRA puts a hook of this name on the embedding.
+    is_for_checkpointing = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    return is_for_checkpointing or _home(hook).startswith(_BLIND_HOOKS)
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return any(_home(each).startswith("torch.distributed") for each in (type(module), *hooks_of(module)))
+
+
+def _home(value: Any) -> str:
+    return getattr(value, "__module__", None) or ""
+
+
+def _has_known_code(module: Any) -> bool:
+    own = instance_method(module)
+    if own is None or is_compiled_wrapper(module):
+        return _is_by_token(stock_class(module).forward)
+    return _is_by_token(own)
+
+
+def _is_by_token(function: Any) -> bool:
+    """Whether `function`, and every one that it wraps, comes from a package that we know."""
+    while function is not None:
+        # `wraps` copies `__module__`, not this.
+        if not getattr(function, "__globals__", {}).get("__name__", "").startswith(_BY_TOKEN_CODE):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+def _records_past(cache: Any) -> bool:
+    """Assisted decoding has a recurrent layer keep a state for each of the last tokens."""
+    return any(getattr(layer, "record_past", False) for layer in cache.layers)
