@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mrope.integrations.hf.patch import unpatch as unpatch
     from mrope.integrations.hf.position_cache import next_position as next_position
     from mrope.integrations.hf.streaming import StreamingCache as StreamingCache
+    from mrope.integrations.sampler import TokenBudgetSampler as TokenBudgetSampler
     from mrope.positions.layout import Layout as Layout
     from mrope.positions.result import Positions as Positions
     from mrope.positions.rule import Rule as Rule
@@ -55,6 +56,7 @@ _MODULES = {
     "integrations.hf.describe": ("describe",),
     "integrations.hf.position_cache": ("next_position",),
     "integrations.hf.streaming": ("StreamingCache",),
+    "integrations.sampler": ("TokenBudgetSampler",),
     "analysis.bench": ("bench",),
     "analysis.explain": ("explain",),
     "verification.identify": ("NotARotation", "identify"),

@@ -5,6 +5,7 @@ import cProfile
 import inspect
 from functools import cache
 
+import pytest
 import torch
 import transformers
 
@@ -20,6 +21,7 @@ VIDEO = (2, 8, 12)
 # These get every test. The other families share their code, and are tested where they differ.
 FAMILIES = tiny.TEXT_FAMILIES + tiny.VISION_FAMILIES
 MORE_FAMILIES = [family for family in tiny.FAMILIES if family not in FAMILIES]
+with_and_without_deduplication = pytest.mark.parametrize("deduplicate", [True, False])
 
 
 @cache
@@ -31,8 +33,8 @@ def stock(family="qwen3_vl", **settings):
     return copy.deepcopy(_built(family, **settings))
 
 
-def patched(family="qwen3_vl", **settings):
-    return mrope.patch(stock(family, **settings))
+def patched(family="qwen3_vl", deduplicate=True, **settings):
+    return mrope.patch(stock(family, **settings), deduplicate=deduplicate)
 
 
 def on_variant(name, family="qwen3_vl"):
@@ -65,6 +67,11 @@ def mixed_batch(model, side="left"):
 
 def labelled(inputs):
     return {**inputs, "labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
+
+
+def compared(inputs, deduplicate):
+    """The positions at which outputs equal stock's: with deduplication, all but the padding."""
+    return (inputs["attention_mask"] == 1) | (not deduplicate)
 
 
 def joined(*samples):

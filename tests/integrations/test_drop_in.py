@@ -25,14 +25,16 @@ vision_families = pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
 
 @every_family
 @pytest.mark.parametrize(("attention", "side"), [("sdpa", "left"), ("eager", "right")])
+@models.with_and_without_deduplication
 def test_logits_and_gradients_match_without_the_stock_rotation(
-    family, attention, side, forbid_stock_rotation
+    family, attention, side, deduplicate, forbid_stock_rotation
 ):
-    theirs, ours = stock(family, attention=attention), patched(family, attention=attention)
+    theirs, ours = stock(family, attention=attention), patched(family, deduplicate, attention=attention)
     inputs = labelled(mixed_batch(theirs, side))
     logits, expected = theirs(**inputs).logits, gradients(theirs, inputs)
     forbid_stock_rotation(ours)
-    assert_same(ours(**inputs).logits, logits)
+    shown = models.compared(inputs, deduplicate)
+    assert_same(ours(**inputs).logits[shown], logits[shown])
     assert_same(gradients(ours, inputs), expected)
     with pytest.raises(AssertionError, match="stock code ran"):
         theirs(**inputs)
@@ -62,15 +64,19 @@ def test_generate_matches(family, options, forbid_stock_rotation):
 
 
 @vision_families
-def test_text_alone_and_embeddings_match(family):
-    theirs, ours = stock(family), patched(family)
+@models.with_and_without_deduplication
+def test_text_alone_and_embeddings_match(family, deduplicate):
+    theirs, ours = stock(family), patched(family, deduplicate)
     text = tiny.batch([tiny.sample(theirs, 7), tiny.sample(theirs, 3, seed=1)])
     embedded = {
         "inputs_embeds": theirs.get_input_embeddings()(text["input_ids"]),
         "attention_mask": text["attention_mask"],
     }
-    assert_same(ours.model(text["input_ids"], text["attention_mask"])[0], theirs.model(**text)[0])
-    assert_same(ours(**embedded, return_dict=False)[0], theirs(**embedded).logits)
+    shown = models.compared(text, deduplicate)
+    assert_same(
+        ours.model(text["input_ids"], text["attention_mask"])[0][shown], theirs.model(**text)[0][shown]
+    )
+    assert_same(ours(**embedded, return_dict=False)[0][shown], theirs(**embedded).logits[shown])
     for inputs in (text, embedded):
         assert_same_generation(generate(ours, inputs), generate(theirs, inputs))
 
@@ -139,12 +145,13 @@ def test_lora(family, patch_first, forbid_stock_rotation):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_vl"])
-def test_yarn(family):
+@models.with_and_without_deduplication
+def test_yarn(family, deduplicate):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
     model = tiny.model(family, rope_parameters=yarn, max_position_embeddings=128).to(models.DEVICE)
     inputs = mixed_batch(model)
-    expected = model(**inputs).logits
-    assert_same(mrope.patch(model)(**inputs).logits, expected)
+    expected, shown = model(**inputs).logits, models.compared(inputs, deduplicate)
+    assert_same(mrope.patch(model, deduplicate=deduplicate)(**inputs).logits[shown], expected[shown])
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen2_5_vl"])

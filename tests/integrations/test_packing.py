@@ -113,6 +113,15 @@ def test_a_bad_sample_is_named(spoil, message):
         mrope.PackingCollator(model.config)([sample, spoil(sample)])
 
 
+@pytest.mark.parametrize("key", ["image_grid_thw", "second_per_grid_ts"])
+def test_a_sample_takes_nothing_from_its_neighbour(key):
+    model = stock("qwen2_5_vl")
+    sample = tiny.sample(model, 1, IMAGE, 1, VIDEO)
+    samples = [without(sample, key), sample | {key: torch.cat([sample[key]] * 2)}]
+    with pytest.raises(ValueError, match=r"samples\[[01]\]"):
+        mrope.PackingCollator(model.config)(samples)
+
+
 def test_no_samples_are_refused():
     with pytest.raises(ValueError, match=r"at least one processor output; got \[\]"):
         mrope.PackingCollator("qwen3-vl")([])

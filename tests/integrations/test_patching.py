@@ -74,7 +74,7 @@ def test_hooks_run_and_keep_their_tensors(family, ends):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_vl"])
 def test_the_norm_is_fused_only_while_nobody_watches_it(family):
-    model = patched(family)
+    model = patched(family, deduplicate=False)  # A hook would turn that off too, and so change the padding.
     inputs, norm = mixed_batch(model), model.get_decoder().layers[0].self_attn.q_norm
     expected, fused = model(**inputs).logits, count_calls(type(norm).forward, lambda: model(**inputs))
     assert fused == 2 * 2 + 1  # Around each layer's attention, and at the end.
@@ -89,7 +89,8 @@ def test_the_norm_is_fused_only_while_nobody_watches_it(family):
 
 
 @pytest.mark.parametrize("change", ["class", "forward", "eps"])
-def test_a_changed_norm_is_obeyed(change):
+@models.with_and_without_deduplication
+def test_a_changed_norm_is_obeyed(change, deduplicate):
     def changed(model):
         attention = model.model.layers[0].self_attn
         if change == "class":
@@ -98,9 +99,9 @@ def test_a_changed_norm_is_obeyed(change):
             attention.k_norm.forward = torch.tanh
         else:
             attention.k_norm.variance_epsilon = 0.5
-        return model(**mixed_batch(model)).logits
+        return model(**mixed_batch(model)).logits[models.compared(mixed_batch(model), deduplicate)]
 
-    assert_same(changed(patched("qwen3")), changed(stock("qwen3")))
+    assert_same(changed(patched("qwen3", deduplicate)), changed(stock("qwen3")))
 
 
 @every_family
@@ -128,25 +129,29 @@ def test_a_saved_model_is_a_stock_checkpoint(family, tmp_path):
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
-def test_offloading_with_accelerate(patch_first, forbid_stock_rotation, monkeypatch):
+@models.with_and_without_deduplication
+def test_offloading_with_accelerate(patch_first, deduplicate, forbid_stock_rotation, monkeypatch):
     accelerate = pytest.importorskip("accelerate")
     model = stock()
     inputs = mixed_batch(model)
     with torch.no_grad():
         expected = model(**inputs).logits
         accelerate.cpu_offload(mrope.patch(model) if patch_first else model, torch.device(models.DEVICE))
-        forbid_stock_rotation(mrope.patch(model))
-        assert_same(model(**inputs).logits, expected)
+        forbid_stock_rotation(mrope.patch(model, deduplicate=deduplicate))
+        shown = models.compared(inputs, deduplicate)
+        assert_same(model(**inputs).logits[shown], expected[shown])
         monkeypatch.undo()
         assert_same(mrope.unpatch(model)(**inputs).logits, expected)
 
 
-def test_a_model_without_its_head_can_be_patched(forbid_stock_rotation):
+@models.with_and_without_deduplication
+def test_a_model_without_its_head_can_be_patched(deduplicate, forbid_stock_rotation):
     model = stock().model
     inputs = mixed_batch(model)
     expected = model(**inputs).last_hidden_state
-    forbid_stock_rotation(mrope.patch(model))
-    assert_same(model(**inputs).last_hidden_state, expected)
+    forbid_stock_rotation(mrope.patch(model, deduplicate=deduplicate))
+    shown = models.compared(inputs, deduplicate)
+    assert_same(model(**inputs).last_hidden_state[shown], expected[shown])
 
 
 def test_a_dropped_model_and_its_cache_are_freed_at_once():

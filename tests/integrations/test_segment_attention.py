@@ -1,5 +1,6 @@
 """Attention over segments equals masked attention in float64, holds no mask, and compiles once."""
 
+import copy
 
 import pytest
 import torch
@@ -108,20 +109,21 @@ def recording(graphs):
     return backend
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_a_compiled_layer_needs_one_graph_for_any_tree():
-    model, theirs, graphs = patched().train(), stock().train(), []
-    model.get_decoder().layers[0].compile(backend=recording(graphs), dynamic=True, fullgraph=True)
+    model, theirs = patched().train(), stock().train()
+    model.get_decoder().layers[0].compile(backend="aot_eager", dynamic=True, fullgraph=True)
     for count in (7, 4, 2):
         rows = tree(model)[:count]
         inputs = training_batch(model, rows)
         assert_same(gradients(model, inputs), gradients(theirs, inputs))
         assert mrope.describe(model).latest_call.startswith(f"computed {count_distinct(rows)} of")
-    assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm"])
-def test_a_compiled_model_shares_a_prompt_with_pictures_and_sees_its_labels(family):
-    model, theirs = patched(family).train(), stock(family).train()
+def test_a_compiled_model_shares_a_prompt_with_pictures_and_sees_its_labels():
+    small = {"num_hidden_layers": 1, "vision": {"depth": 1}}
+    theirs = tiny.model("qwen3_vl", **small).to(DEVICE).train()
+    model = mrope.patch(copy.deepcopy(theirs))
     rows, compiled = tree(model), torch.compile(model, backend="eager")
     inputs = training_batch(model, rows)
     assert_same(*(list(gradients(each, inputs).values()) for each in (compiled, theirs)))

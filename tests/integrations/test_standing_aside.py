@@ -14,6 +14,7 @@ from examples import tiny
 from tests.integrations.conversations import PAD, Token, inputs_of, padded, turn
 from tests.integrations.groups import SPARSE, assert_same_step, counting, prompt_for, training_batch, tree
 from tests.integrations.models import (
+    DEVICE,
     IMAGE,
     assert_same,
     assert_same_generation,
@@ -33,10 +34,6 @@ def pair(family="qwen3_vl", **settings):
 def assert_stands_aside(model, theirs, inputs, reason, tokens=None):
     assert_same_step(model, theirs, inputs, tokens or inputs["attention_mask"].numel())
     assert reason in str(mrope.describe(model))
-
-
-def real_tokens(inputs):
-    return inputs["attention_mask"].sum()
 
 
 def test_it_can_be_turned_off_and_on_again():
@@ -156,7 +153,7 @@ def test_an_input_gets_each_rows_own_gradient(key):
     model, theirs = pair("llama" if key == "inputs_embeds" else "qwen3_vl")
     inputs = training_batch(model, tree(model))
     assert_same(gradient(model), gradient(theirs))
-    assert f"computed {real_tokens(inputs)} of" in mrope.describe(model).latest_call
+    assert "a gradient for each row" in mrope.describe(model).latest_call
 
 
 def test_a_hook_on_the_embedding_gets_each_rows_own_gradient():
@@ -271,6 +268,7 @@ def test_a_call_that_says_who_sees_whom(extra):
 )
 def test_padding_between_tokens_under_a_state_or_a_window(family, settings):
     model, theirs = pair(family, **settings)
+    mrope.patch(theirs, deduplicate=False)  # Stock would count the padding among the positions.
     rows = [[*turn(model, 8), PAD, PAD, *turn(model, 3, seed=seed)] for seed in (1, 2)]
     assert_stands_aside(model, theirs, training_batch(model, rows), "padding between tokens")
 
@@ -285,7 +283,8 @@ def test_padding_that_enters_a_cached_recurrent_state():
 
 def test_frequencies_that_depend_on_the_length():
     rope = {"rope_type": "dynamic", "factor": 4.0}
-    model, theirs = pair("llama", rope_parameters=rope, max_position_embeddings=8)
+    theirs = tiny.model("llama", rope_parameters=rope, max_position_embeddings=8).to(DEVICE)
+    model = mrope.patch(copy.deepcopy(theirs))
     rows = [row + [PAD] * 9 for row in tree(model)]
     assert_stands_aside(model, theirs, training_batch(model, rows), "depend on the batch's length")
 

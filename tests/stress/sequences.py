@@ -45,7 +45,7 @@ from tests.integrations.models import DEVICE, assert_same, cache_of, generate, j
 STEPS, MOST_ROWS = 6, 3
 VARIANTS = ("mrope-i", "videorope", "circlerope", "v2pe", "vanilla", "mmrope", "interleaved", "chunked")
 IMAGES, VIDEOS = [(1, 4, 6), (1, 6, 2), (1, 2, 2)], [(2, 2, 4), (4, 4, 2)]
-WORD = Token(2)
+WORD, WORDS = Token(2), 120  # Markers come after the words.
 SIDES = st.sampled_from(["left", "right"])
 
 
@@ -133,6 +133,11 @@ class Conversations(RuleBasedStateMachine):
             ):
                 tokens.pop()
             turns.append(tokens)
+        if len(turns) > 1 and data.draw(st.booleans(), label="shared prefixes"):
+            for index in range(1, len(turns)):
+                shared = turns[data.draw(st.integers(0, index - 1), label="like row")]
+                turns[index] = shared + turns[index] * data.draw(st.booleans(), label="goes on")
+            self.counts["shared turns"] += 1
         if self.is_recurrent and (self.width or side == "right"):
             # Only the first turn's left padding leaves a recurrent state alone, so words fill the rest.
             turns = [[token if token.visible else WORD for token in row] for row in padded(turns, side)]
@@ -290,6 +295,32 @@ class Conversations(RuleBasedStateMachine):
         expected = torch.cat([self.prefill(self.model, row)[: len(row)] for row in rows])
         assert_same(self.model(**batch).logits[0], expected)
         self.counts["pack"] += 1
+
+    @precondition(lambda self: all(map(visible, self.rows)))
+    @rule(data=st.data())
+    def train(self, data):
+        """On branches of the conversations. The gradient is the sum of those of each row alone."""
+        rows = [visible(row) for row in self.rows]
+        for _ in range(data.draw(st.integers(1, 3), label="branches")):
+            row = data.draw(st.sampled_from(rows), label="of row")
+            ends = [
+                end for end in range(1, len(row) + 1) if not row[end - 1].item and row[end - 1].id < WORDS
+            ]
+            ends = [end for end in ends if not any(token.item in items_of(row[:end]) for token in row[end:])]
+            prefix = row[: data.draw(st.sampled_from([*ends, len(row)]), label="after")]
+            rows.append(prefix + turn(self.model, data.draw(st.integers(1, 3)), seed=len(rows)))
+        weights = [self.model.get_input_embeddings().weight, *self.model.get_decoder().layers[0].parameters()]
+
+        def gradient(batch):
+            inputs = inputs_of(self.model, padded(batch, "right"))
+            with torch.enable_grad():
+                logits = self.model(**inputs, use_cache=False).logits[inputs["attention_mask"] == 1]
+                found = torch.autograd.grad(logits.logsumexp(-1).sum() / 100, weights, materialize_grads=True)
+            return torch.cat([x.flatten() for x in found])
+
+        together = gradient(rows)
+        self.counts["deduplicated steps"] += "every token" not in mrope.describe(self.model).latest_call
+        assert_same(together, sum(gradient([row]) for row in rows))
 
     @precondition(lambda self: self.model is built(self.family, self.scheme))
     @rule()

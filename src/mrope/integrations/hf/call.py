@@ -33,7 +33,6 @@ class Source(NamedTuple):
     entrance: Any
     input_ids: Tensor | None
     needs_gradient: bool  # Of a tensor that the caller passed.
-    is_generating: bool
 
 
 @dataclass(frozen=True)
@@ -84,16 +83,14 @@ def repeat_rows(x: Tensor, rows: int, dim: int = 0) -> Tensor:
 
 def read_call(entrance: Any, decoder: Any, inputs: Inputs) -> Call:
     """Take all that says where tokens are out of `inputs`, and with it any media that the cache holds."""
-    patch, is_generating = entrance._mrope, isinstance(inputs.get("positions"), Generating)
+    patch = entrance._mrope
     call = _place_call(patch, decoder, inputs)
     if call.segments is not None or tokens_in(inputs).shape[1] < 2 or not patch.deduplicate:
         return call
     # Looking for shared tokens breaks a compiled graph, which a tower does anyway.
     if torch.compiler.is_compiling() and all(inputs.get(medium.pixels) is None for medium in media.MEDIA):
         return call
-    return replace(
-        call, source=Source(entrance, inputs.get("input_ids"), needs_gradient(inputs), is_generating)
-    )
+    return replace(call, source=Source(entrance, inputs.get("input_ids"), needs_gradient(inputs)))
 
 
 def _place_call(patch: Patch, decoder: Any, inputs: Inputs) -> Call:

@@ -1,14 +1,17 @@
 """Packing a batch of processor outputs into one row without padding."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mrope.integrations.hf import tiles
-from mrope.integrations.hf.labels import IGNORED
-from mrope.integrations.hf.media import AUDIO_KEYS, EXPERT_TYPES, MEDIA, TYPES, check_placeholders
+from mrope.integrations.hf.head import IGNORED
+from mrope.integrations.hf.media import AUDIO_KEYS, EXPERT_TYPES, MEDIA, TYPES, Medium, check_placeholders
 from mrope.integrations.hf.media_positions import positions_of
 from mrope.integrations.hf.segments import (
     NEEDS_PATCH_IF_RECURRENT,
@@ -18,7 +21,9 @@ from mrope.integrations.hf.segments import (
     find_lengths,
 )
 from mrope.integrations.hf.state import describe_placement
-from mrope.positions.kinds import AUDIO, TEXT, kinds_of_tokens
+from mrope.positions.arrays import Array
+from mrope.positions.kinds import AUDIO, VIDEO, kinds_of_tokens
+from mrope.positions.rule import Rule
 from mrope.schemes import load
 
 _JOINED = ("input_ids", "labels", TYPES, EXPERT_TYPES)
@@ -45,8 +50,7 @@ class _Part(NamedTuple):
     """One or more samples end to end, without padding."""
 
     values: dict[str, Tensor]
-    lengths: tuple[int, ...]
-    ids: Tensor
+    lengths: list[int]
 
 
 class PackingCollator:
@@ -68,21 +72,20 @@ class PackingCollator:
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if not isinstance(samples, Sequence) or not samples:
             raise ValueError(f"samples must be a list of at least one processor output; got {samples!r:.80}")
-        parts = []
-        for index, sample in enumerate(samples if self.collator is None else [self.collator(samples)]):
-            try:
-                parts.append(self._read(sample))
-            except ValueError as error:
-                name = f"samples[{index}]" if self.collator is None else "the batch of the inner collator"
-                raise ValueError(f"{name}: {error}") from None
-
+        parts = self._each(self._read, samples if self.collator is None else [self.collator(samples)])
         values = [part.values for part in parts]
         batch: dict[str, Any] = {
             key: _join(key, values) for key in {key: 0 for each in values for key in each}
         }
-        batch |= {key: batch[key][None] for key in _JOINED if key in batch}
         segments = Segments.of([length for part in parts for length in part.lengths], self._placement)
-        ids, device = torch.cat([part.ids for part in parts], dim=2), batch["input_ids"].device
+        bounds = [0, *accumulate(segments.lengths)]
+        try:
+            ids = self._place(_Part(batch, list(segments.lengths)))
+        except ValueError:  # Placed alone, the sample that is at fault gets named.
+            ids = torch.cat(self._each(self._place, parts), dim=2)
+        batch["labels"][bounds[:-1]] = IGNORED  # Or the end of one sample would learn to predict the next.
+        batch |= {key: batch[key][None] for key in _JOINED if key in batch}
+        device = batch["input_ids"].device
         batch |= {
             "position_ids": segments.position_ids(ids),
             "segments": segments,
@@ -93,6 +96,25 @@ class PackingCollator:
         }
         return PackedBatch(batch)
 
+    def _each(self, function: Callable[[Any], Any], samples: Sequence[Any]) -> list[Any]:
+        results = []
+        for index, sample in enumerate(samples):
+            try:
+                results.append(function(sample))
+            except ValueError as error:
+                name = f"samples[{index}]" if self.collator is None else "the batch of the inner collator"
+                raise ValueError(f"{name}: {error}") from None
+        return results
+
+    def _place(self, part: _Part) -> Tensor:
+        values, rule = part.values, self.scheme.rule
+        if rule is not None:
+            check_placeholders(
+                values[TYPES].cpu().numpy()[None], {"input_ids": values["input_ids"][None]}, rule
+            )
+        bounds = [0, *accumulate(part.lengths)] if len(part.lengths) > 1 else None
+        return positions_of(self.scheme, values, _ADVICE, cu_seqlens=bounds).ids
+
     def _read(self, sample: Mapping[str, Any]) -> _Part:
         """Each sample is checked on its own: packed, one that lacks a grid could take its neighbour's."""
         if not isinstance(sample, Mapping) or sample.get("input_ids") is None:
@@ -102,35 +124,51 @@ class PackingCollator:
             key: _as_tensor(key, sample[key]) for key in _BY_TOKEN + _BY_ITEM if sample.get(key) is not None
         }
         shape = _flatten_tokens(part, many_rows=self.collator is not None)
-        segments, real = Segments.of(_read_lengths(sample, shape)), part.pop("attention_mask", None)
-        if real is not None and not real.all():
+        lengths, real = _read_lengths(sample, shape), part.pop("attention_mask", None)
+        if real is not None and not real.cpu().numpy().all():
             part |= {key: part[key][real != 0] for key in _BY_TOKEN if key in part}
-            segments = Segments.of(segments.sample_ids[real.cpu() != 0].bincount().tolist())
-        if not segments.lengths:
+            lengths = Segments.of(lengths).sample_ids[real.cpu() != 0].bincount().tolist()
+        if not any(lengths):
             raise ValueError("a sample must have at least one token; got none")
-        masks = [part.pop(key) != 0 for key in _TARGET_MASKS if key in part]
+        masks = [part.pop(key) for key in _TARGET_MASKS if key in part]
         part = {key: x.long() if key in _JOINED else x for key, x in part.items() if x.numel()}
 
-        bounds, tile_side = segments.bounds(), self.scheme.tile_side
-        if self.scheme.rule is not None and TYPES in part and not tile_side:
-            row = {"input_ids": part["input_ids"][None]}
-            check_placeholders(part[TYPES][None].cpu().numpy(), row, self.scheme.rule)
-        elif self.scheme.rule is not None:
-            kinds = kinds_of_tokens(part["input_ids"][None].cpu().numpy(), self.scheme.rule, bounds.tolist())
+        rule, tile_side = self.scheme.rule, self.scheme.tile_side
+        if rule is not None and (TYPES not in part or tile_side):
+            kinds = kinds_of_tokens(part["input_ids"][None].cpu().numpy(), rule, [0, *accumulate(lengths)])
             part[TYPES] = torch.from_numpy(kinds[0]).to(part["input_ids"])
-        ids = positions_of(self.scheme, part, _ADVICE, cu_seqlens=bounds if len(bounds) > 2 else None).ids
+        types = part[TYPES].cpu().numpy() if TYPES in part else np.zeros(0)
+        patches = {medium: _count_patches(medium, part) for medium in MEDIA}
+        if rule is not None and (tile_side or not _fills_its_grids(part, types, patches, rule)):
+            self._place(_Part(part, lengths))
         if tile_side:
-            part |= tiles.in_one_row(part, int((part[TYPES] != TEXT).sum()) // tile_side**2)
+            part |= tiles.in_one_row(part, np.count_nonzero(types) // tile_side**2)
         else:
-            _check_pixels(part)
-        _check_audio(part)
+            _check_pixels(part, patches)
+        _check_audio(part, np.count_nonzero(types == AUDIO))
 
-        labels = part.get("labels", part["input_ids"]).clone()
         if "labels" not in part:
-            for is_target in masks + ([part[TYPES] == TEXT] if TYPES in part else []):
-                labels[~is_target] = IGNORED
-        labels[bounds[:-1]] = IGNORED  # Or the last token of the sample before would be taught to predict it.
-        return _Part({**part, "labels": labels}, segments.lengths, ids)
+            part["labels"] = part["input_ids"]
+            for is_ignored in [mask == 0 for mask in masks] + ([part[TYPES].bool()] if TYPES in part else []):
+                part["labels"] = part["labels"].masked_fill(is_ignored, IGNORED)
+        return _Part(part, lengths)
+
+
+def _count_patches(medium: Medium, part: Mapping[str, Tensor]) -> int:
+    return sum(map(math.prod, part[medium.grids].flatten(1).tolist())) if medium.grids in part else 0
+
+
+def _fills_its_grids(
+    part: Mapping[str, Tensor], types: Array, patches: dict[Medium, int], rule: Rule
+) -> bool:
+    """Whether a sample has as many placeholders and times as its grids need, and so takes no neighbour's."""
+    for medium, count in patches.items():
+        merged = rule.merge_size**2 * (rule.temporal_merge_size if medium.kind == VIDEO else 1)
+        if np.count_nonzero(types == medium.kind) * merged != count:
+            return False
+        if any(key in part and len(part[key]) != len(part.get(medium.grids, ())) for key in medium.timing):
+            return False
+    return True
 
 
 def _flatten_tokens(part: dict[str, Tensor], many_rows: bool) -> tuple[int, int]:
@@ -191,10 +229,9 @@ def _as_tensor(key: str, value: Any) -> Tensor:
     return tensor[None] if tensor.dim() == _ITEM_DIMS.get(key, 0) else tensor
 
 
-def _check_pixels(part: Mapping[str, Tensor]) -> None:
-    for medium in MEDIA:
-        expected = int(part[medium.grids].prod(1).sum()) if medium.grids in part else 0
-        found = len(part.get(medium.pixels, ()))
+def _check_pixels(part: Mapping[str, Tensor], patches: dict[Medium, int]) -> None:
+    for medium, expected in patches.items():
+        found = part[medium.pixels].shape[0] if medium.pixels in part else 0
         if found != expected:
             raise ValueError(
                 f"{medium.pixels} must have a row for each of the {expected} patches in {medium.grids}; "
@@ -202,9 +239,7 @@ def _check_pixels(part: Mapping[str, Tensor]) -> None:
             )
 
 
-def _check_audio(part: Mapping[str, Tensor]) -> None:
-    types = part.get(TYPES)
-    tokens = 0 if types is None else int((types == AUDIO).sum())
+def _check_audio(part: Mapping[str, Tensor], tokens: int) -> None:
     features, mask = (part.get(key) for key in AUDIO_KEYS)
     if (features is None) != (tokens == 0):
         raise ValueError(

@@ -101,9 +101,7 @@ def _read_mask(decoder: Any, inputs: Inputs, source: Source) -> Array | str:
     real = mask != 0
     if (mask != real).any():
         return "the mask holds other values than 0 and 1"
-    if not real.all() and (
-        obstacle := obstacles.why_not_padding(decoder, inputs, real, source.is_generating)
-    ):
+    if not real.all() and (obstacle := obstacles.why_not_padding(decoder, inputs, real)):
         return obstacle
     return real.numpy()  # type: ignore[no-any-return]
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mrope.integrations.hf import media, position_cache, tiles
+from mrope.integrations.hf import head, media, position_cache, tiles
 from mrope.integrations.hf import position_ids as placing
 from mrope.integrations.hf.call import Generating, repeat_rows
 from mrope.integrations.hf.inputs import Inputs, cache_in
@@ -30,6 +30,7 @@ _MEDIA_KEYS = (*_PICTURE_KEYS, *media.AUDIO_KEYS)
 class Generation(Override):
     _mrope: Patch
 
+    @head.generating()
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         stock_generate, given = super().generate, kwargs.pop("positions", None)  # type: ignore[misc]
         configs = (args[1] if args[1:] else kwargs.get("generation_config"), self.generation_config)

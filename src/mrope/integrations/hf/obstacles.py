@@ -9,11 +9,12 @@ from transformers import DynamicCache, StaticCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.generic import is_flash_attention_requested
 
-from mrope.integrations.hf import labels, media, position_cache
+from mrope.integrations.hf import head, media, position_cache
 from mrope.integrations.hf.attention import why_not_ours
 from mrope.integrations.hf.inputs import Inputs, cache_in, keeps_cache
 from mrope.integrations.hf.overrides import instance_method, stock_class, transformers_own
 from mrope.integrations.hf.recurrent import Recurrent
+from mrope.integrations.hf.rotary_embedding import TextRotary
 from mrope.rotary.internals import hooks_of, is_compiled_wrapper
 
 # Code from these packages treats each token by itself, except in attention and recurrent layers.
@@ -93,19 +94,17 @@ def why_not_call(decoder: Any, inputs: Inputs) -> str | None:
     return f"the decoder gets {unknown[0]}, which we can't lay out" if unknown else None
 
 
-def why_not_padding(decoder: Any, inputs: Inputs, real: Tensor, is_generating: bool) -> str | None:
+def why_not_padding(decoder: Any, inputs: Inputs, real: Tensor) -> str | None:
     """Why the padding of a batch that has some must be computed."""
     patch, ends_in_padding = decoder._mrope, not real[:, -1].all()
     if not real.any(1).all():
         return "a row is all padding"
-    if ends_in_padding and is_generating:
-        return "generate goes on from a padded position"
     if ends_in_padding and patch.recurrent and keeps_cache(decoder, inputs):
         return "padding at the end of a row enters the recurrent state in the cache; pass use_cache=False"
     stretches = real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1)
     if (patch.recurrent or patch.window) and (stretches > 1).any():
         return "padding between tokens enters a recurrent state or a sliding window"
-    return labels.why_padding_counts(real)
+    return head.why_padding_counts(real)
 
 
 def why_not_shared(decoder: Any) -> str | None:
@@ -154,6 +153,8 @@ def _home(value: Any) -> str:
 
 def _has_known_code(module: Any) -> bool:
     own = instance_method(module)
+    if own is None and isinstance(module, TextRotary):  # Its stock code never runs.
+        return True
     if own is None or is_compiled_wrapper(module):
         return _is_by_token(stock_class(module).forward)
     return _is_by_token(own)

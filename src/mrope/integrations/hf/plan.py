@@ -13,7 +13,7 @@ from mrope.integrations.hf.checkpoint import Saving
 from mrope.integrations.hf.forward import Decoder, Entrance, RopeIndex
 from mrope.integrations.hf.fusion import Fusion
 from mrope.integrations.hf.generation import Generation
-from mrope.integrations.hf.labels import Head
+from mrope.integrations.hf.head import Head
 from mrope.integrations.hf.overrides import Mixins, Override, outermost, stock_class
 from mrope.integrations.hf.recurrent import Recurrent
 from mrope.integrations.hf.rotary_embedding import (

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,7 +46,7 @@ class Segments:
     @classmethod
     def of(cls, lengths: Sequence[int], placement: str | None = None) -> "Segments":
         lengths = tuple(length for length in lengths if length)
-        return cls(lengths, torch.repeat_interleave(torch.tensor(lengths, dtype=torch.long)), placement)
+        return cls(lengths, torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths)), placement)
 
     def bounds(self) -> Tensor:
         return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)

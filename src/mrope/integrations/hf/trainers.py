@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import wrapt
 
-from mrope.integrations.hf import checkpoint, labels, loading, position_cache
+from mrope.integrations.hf import checkpoint, head, loading, position_cache
 from mrope.integrations.hf.overrides import outermost
 from mrope.integrations.hf.patch import patch
 from mrope.integrations.hf.state import patch_of
@@ -91,7 +91,7 @@ def _place_prefix(get_prompt: Any, model: Any, *args: Any, **kwargs: Any) -> Any
 
 def _show_labels(forward: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     """PEFT calls the model's `forward` itself, which TRL and Liger replace on the instance."""
-    return labels.run_head(tuner.model, partial(forward, tuner), args, kwargs)
+    return head.run_head(tuner.model, partial(forward, tuner), args, kwargs)
 
 
 def _train(train: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,8 @@ are kept for the thread while the head runs.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class _Running(threading.local):
         self.labels: Any = None
         self.shift_labels: Any = None
         self.has_other_head = False
+        self.is_generating = False
 
 
 _running = _Running()
@@ -56,10 +58,21 @@ def run_head(head: Any, run: Callable[..., Any], args: tuple[Any, ...], kwargs: 
         _running.labels, _running.shift_labels, _running.has_other_head = before
 
 
+@contextmanager
+def generating() -> Iterator[None]:
+    before, _running.is_generating = _running.is_generating, True
+    try:
+        yield
+    finally:
+        _running.is_generating = before
+
+
 def why_padding_counts(real: Tensor) -> str | None:
     """Why the running head needs the stock outputs at the padding of a batch, or None."""
     if _running.has_other_head:
         return "the model's head is not a language model's, and may read padded positions"
+    if _running.is_generating and not real[:, -1].all():
+        return "generate goes on from a padded position"
     is_shifted = _running.shift_labels is not None
     labels = _running.shift_labels if is_shifted else _running.labels
     if labels is None:
