@@ -33,7 +33,7 @@ stress: $(VENV)/has-dev
 	$(BIN)/python -m tests.stress
 
 bench: $(VENV)/has-dev
-	for name in cpu shapes calls table layouts positions model packing streaming cli; do \
+	for name in cpu shapes calls table layouts positions model deduplication streaming cli; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
@@ -42,6 +42,7 @@ gpu:
 	PYTHONPATH=src:$$PYTHONPATH OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 14 tests/rotary \
 		-k 'triton or cuda or test_gpu'
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.deduplication --device cuda --layers 28 --models qwen narrow
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -16,6 +16,14 @@ import mrope
 from examples import tiny
 
 
+def make_batch(model, rank):
+    """Rank 0 has one row. Each further rank has two more, which share their prompt."""
+    row = tiny.sample(model, 3 + rank, (1, 4, 6), 2, (2, 6, 4), 4, seed=rank)
+    batch = tiny.batch([row] * (1 + 2 * rank))
+    batch["input_ids"][:, -3] = torch.arange(1, 2 + 2 * rank)
+    return batch
+
+
 def train_step(model, batches):
     """One step of plain SGD on the mean loss of `batches`."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -28,15 +36,14 @@ def compare_with_one_process(mesh):
     """For each weight: how far the sharded step moved it, and how far it ended from the stock model's."""
     stock, sharded = (tiny.model("qwen3_vl").to(mesh.device_type).train() for _ in range(2))
     start = {name: weight.detach().clone() for name, weight in stock.named_parameters()}
-    batches = [
-        tiny.sample(stock, 3 + rank, (1, 4, 6), 2, (2, 6, 4), 4, seed=rank) for rank in range(mesh.size())
-    ]
+    batches = [make_batch(stock, rank) for rank in range(mesh.size())]
     train_step(stock, batches)
 
     mrope.patch(sharded)  # before sharding, which swaps classes as well
     for layer in (*sharded.model.visual.blocks, *sharded.model.language_model.layers, sharded):
         fully_shard(layer, mesh=mesh)
     train_step(sharded, [batches[mesh.get_rank()]])
+    print(f"Rank {mesh.get_rank()} {mrope.describe(sharded).latest_call}.")
 
     ended = {name: weight.detach().full_tensor() for name, weight in sharded.named_parameters()}
     return {

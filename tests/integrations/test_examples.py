@@ -86,6 +86,14 @@ def test_finetuning_lowers_the_loss(run):
 
 
 @pytest.mark.hub
+def test_grpo_shares_its_prompts(run):
+    pytest.importorskip("trl")
+    output = run("grpo", "--steps", 1)
+    computed, given = map(int, re.search(r"computed (\d+) of (\d+) tokens", output).groups())
+    assert computed < given / 3
+
+
+@pytest.mark.hub
 def test_the_stream_stops_growing(run):
     output = run("stream")
     held = [int(tokens) for tokens in re.findall(r"(\d+) tokens in the cache", output)]

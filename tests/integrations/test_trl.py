@@ -1,6 +1,7 @@
 """TRL's trainers on a small Qwen-VL with a real processor and images."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -10,19 +11,13 @@ from PIL import Image
 
 import mrope
 from examples import tiny
-from examples.common import IMAGE
 from mrope.integrations import from_pretrained
 from tests.integrations.models import DEVICE, assert_same
 
 trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
 pytestmark = pytest.mark.hub
 
-TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ '" + IMAGE + "' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<|im_end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+TEMPLATE = pytest.importorskip("examples.grpo").TEMPLATE
 # Sizes of the images, the question, the better answer and the worse.
 EXAMPLES = [
     ([(96, 64)], "What is this?", "It is noise in many colours.", "A cat."),
@@ -65,8 +60,7 @@ def examples(*answers, with_text_alone=False):
     return rows
 
 
-def train(method, model, processor, folder, rows=None, **options):
-    """The log of two steps."""
+def make_trainer(method, model, processor, folder, rows=None, **options):
     settings = {"per_device_train_batch_size": 3, "max_length": None}
     if method == "GRPO":
         settings = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 4}
@@ -81,9 +75,14 @@ def train(method, model, processor, folder, rows=None, **options):
     answers = {"SFT": ["completion"], "DPO": ["chosen", "rejected"], "GRPO": []}[method]
     dataset = datasets.Dataset.from_list(rows or examples(*answers))
     torch.manual_seed(0)
-    trainer = getattr(trl, f"{method}Trainer")(
+    return getattr(trl, f"{method}Trainer")(
         model=model, args=arguments, train_dataset=dataset, processing_class=processor, **options
     )
+
+
+def train(*args, **options):
+    """The log of two steps."""
+    trainer = make_trainer(*args, **options)
     trainer.train()
     return trainer.state.log_history[:2]
 
@@ -98,6 +97,18 @@ def assert_same_steps(actual, expected):
 def test_a_patched_model_takes_the_steps_of_a_stock_one(method, base, processor, tmp_path):
     expected = train(method, stock(base), processor, tmp_path)
     assert_same_steps(train(method, mrope.patch(stock(base)), processor, tmp_path), expected)
+
+
+@pytest.mark.parametrize("method", ["DPO", "GRPO"])
+def test_the_policy_and_its_reference_compute_a_prompt_once(method, base, processor, tmp_path):
+    assert not mrope.describe(make_trainer(method, stock(base), processor, tmp_path).ref_model).patched
+    trainer = make_trainer(method, mrope.patch(stock(base)), processor, tmp_path)
+    trainer.train()
+    for model in (trainer.model, trainer.ref_model):
+        computed, given = re.fullmatch(
+            r"computed (\d+) of (\d+) tokens", mrope.describe(model).latest_call
+        ).groups()
+        assert int(computed) < 0.65 * int(given)
 
 
 @pytest.mark.parametrize("method", ["DPO", "GRPO"])

@@ -1,6 +1,8 @@
 """Checks that each of two gloo processes runs; `test_distributed` starts them."""
 
 import itertools
+from contextlib import redirect_stdout
+from io import StringIO
 
 import pytest
 import torch
@@ -98,7 +100,11 @@ def rotating_shards_equals_sharding_the_rotated_whole(mesh):
 
 
 def fsdp2_takes_the_step_of_one_process(mesh):
-    distances = compare_with_one_process(mesh)
+    with redirect_stdout(StringIO()) as printed:
+        distances = compare_with_one_process(mesh)
+    assert ["computed every token", "computed 40 of 102 tokens"][mesh.get_rank()] in printed.getvalue(), (
+        printed.getvalue()
+    )
     assert max(apart for _, apart in distances.values()) < 1e-6
     assert min(moved for name, (moved, _) in distances.items() if "q_norm" in name or "k_norm" in name) > 1e-4
 

@@ -119,7 +119,7 @@ HAS_AUTOGRAD_IN_OPERATORS = _exclude_key is not None
 @contextmanager
 def autograd_in_operator() -> Iterator[None]:
     """Record gradients inside an operator, where the dispatcher has switched autograd off."""
-    keys = torch.DispatchKey  # type: ignore[attr-defined]
+    keys = torch.DispatchKey
     with (
         _exclude_key(keys.AutogradFunctionality, False),
         _exclude_key(keys.ADInplaceOrView, False),

@@ -162,7 +162,8 @@ def _attend_to_segments(
         k, v = (x.index_select(0, segments.shared.key_index.to(x.device)) for x in (k, v))
     function, eager = _attention_function(module), None
     if is_flash_attention_requested(module.config):  # The bounds for its varlen call are in `kwargs`.
-        return function(module, *(x[None].transpose(1, 2) for x in (q, k, v)), None, **kwargs)[0]  # type: ignore[no-any-return]
+        mixed: Tensor = function(module, *(x[None].transpose(1, 2) for x in (q, k, v)), None, **kwargs)[0]
+        return mixed
     if module.config._attn_implementation == "eager":
         eager = lambda *inputs: function(module, *inputs, **kwargs)[0]  # noqa: E731
     options = segment_attention.Options(kwargs["scaling"], kwargs["dropout"], _window(module))

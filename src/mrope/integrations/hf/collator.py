@@ -142,10 +142,10 @@ class PackingCollator:
         if rule is not None and (tile_side or not _fills_its_grids(part, types, patches, rule)):
             self._place(_Part(part, lengths))
         if tile_side:
-            part |= tiles.in_one_row(part, np.count_nonzero(types) // tile_side**2)
+            part |= tiles.in_one_row(part, int(np.count_nonzero(types)) // tile_side**2)
         else:
             _check_pixels(part, patches)
-        _check_audio(part, np.count_nonzero(types == AUDIO))
+        _check_audio(part, int(np.count_nonzero(types == AUDIO)))
 
         if "labels" not in part:
             part["labels"] = part["input_ids"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Cache
 
 from mrope.integrations.hf import position_cache
-from mrope.integrations.hf.attention import attention_modules, hands_arguments_on, why_masked
+from mrope.integrations.hf.attention import TextAttention, attention_modules, hands_arguments_on, why_masked
 from mrope.integrations.hf.call import Call, read_call
 from mrope.integrations.hf.deduplication import deduplicate, restore
 from mrope.integrations.hf.inputs import Inputs, cache_in, tokens_in
@@ -100,7 +100,7 @@ def _keep_samples_apart(decoder: Any, inputs: Inputs, segments: Segments) -> Non
         inputs["attention_mask"] = no_mask(device)
     if unmasked or has_own_mask:
         return
-    is_unknown = any(isinstance(x, Override) and x._mrope.unknown for x in attention_modules(decoder))
+    is_unknown = any(isinstance(x, TextAttention) and x._mrope.unknown for x in attention_modules(decoder))
     if is_unknown or decoder.config._attn_implementation not in ("sdpa", "eager"):
         inputs.update(segments.varlen(device))
     if position_ids.dim() == 2 and lengths and tuple(find_lengths(position_ids)) != lengths:

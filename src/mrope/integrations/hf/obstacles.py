@@ -64,7 +64,7 @@ def why_not_model(decoder: Any) -> str | None:
         if not _has_known_code(module):
             return f"the decoder's {path} runs code that we don't know"
         # It runs once for each segment, and ranks with different numbers of them would wait for each other.
-        if isinstance(module, Recurrent) and any(map(_is_sharded, module.modules())):
+        if isinstance(module, Recurrent) and _has_sharded_part(module):
             return f"the decoder's {path} is sharded apart from its layer"
     return None
 
@@ -143,8 +143,9 @@ def _is_blind(hook: Any) -> bool:
     return is_for_checkpointing or _home(hook).startswith(_BLIND_HOOKS)
 
 
-def _is_sharded(module: nn.Module) -> bool:
-    return any(_home(each).startswith("torch.distributed") for each in (type(module), *hooks_of(module)))
+def _has_sharded_part(module: Any) -> bool:
+    marks = (mark for part in module.modules() for mark in (type(part), *hooks_of(part)))
+    return any(_home(mark).startswith("torch.distributed") for mark in marks)
 
 
 def _home(value: Any) -> str:

@@ -63,9 +63,8 @@ class _State(LinearAttentionLayer):
             )
             self.has_previous_state[0] = True
 
-    def update_conv_state(
-        self, conv_states: Tensor, *args: Any, conv_kernel_size: int, **kwargs: Any
-    ) -> Tensor:  # type: ignore[override]
+    def update_conv_state(self, conv_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        conv_kernel_size = kwargs["conv_kernel_size"]
         before = self.conv_states[0]
         if before is None:
             before = conv_states.new_zeros(*conv_states.shape[:2], conv_kernel_size)

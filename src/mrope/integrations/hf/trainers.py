@@ -2,7 +2,7 @@
 or its labels.
 
 Nothing on a model instance can reach them, so these functions of theirs are wrapped once they are imported.
-The wrappers leave every model and checkpoint alone that is on its stock scheme.
+The wrappers leave every model and checkpoint alone that is neither patched nor on another scheme.
 """
 
 import os
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import wrapt
@@ -19,7 +20,7 @@ import wrapt
 from mrope.integrations.hf import checkpoint, head, loading, position_cache
 from mrope.integrations.hf.overrides import outermost
 from mrope.integrations.hf.patch import patch
-from mrope.integrations.hf.state import patch_of
+from mrope.integrations.hf.state import Patch, patch_of
 from mrope.schemes import Scheme, load
 from mrope.schemes.releases import require_transformers
 from mrope.schemes.stored import read_stored
@@ -29,11 +30,17 @@ class _ModelId(str):
     """A checkpoint's name, with the scheme of the model that is asked to be copied from it."""
 
     scheme: Scheme
+    patch: Patch | None
+
+
+# TRL finds its reference model by the config alone, after it has given the Trainer the model to train.
+_models_by_config: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def install() -> None:
     wrappers = (
         ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", _save_whole),
+        ("transformers.trainer", "Trainer.__init__", _note_model),
         ("transformers.trainer", "Trainer.train", _train),
         ("peft.peft_model", "PeftModel.save_pretrained", _save_adapter),
         ("peft.peft_model", "PeftModel.get_prompt", _place_prefix),
@@ -94,6 +101,11 @@ def _show_labels(forward: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     return head.run_head(tuner.model, partial(forward, tuner), args, kwargs)
 
 
+def _note_model(initialize: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(trainer, *args, **kwargs)
+    _models_by_config[id(getattr(trainer.model, "config", None))] = trainer.model
+
+
 def _train(train: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """The Trainer takes only the weights from a checkpoint, for the model that it was given."""
     for model in outermost(trainer.model, require_transformers().PreTrainedModel):
@@ -124,6 +136,7 @@ def _check_same_scheme(model: Any, folder: str) -> None:
 def _name_with_scheme(get_name: Any, config: Any) -> Any:
     """TRL builds a reference model by loading the checkpoint of this name again."""
     name = _ModelId(get_name(config))
+    name.patch = patch_of(_models_by_config.get(id(config)))
     with suppress(ValueError):  # A family that we don't know.
         name.scheme = load(config)
         return name
@@ -139,4 +152,6 @@ def _load_on_scheme(create: Any, model_id: Any, *args: Any, **kwargs: Any) -> An
     if saved is not None:
         kwargs = loading.with_stock_config(loading.find_class(model_id, document), document, kwargs)
     model = create(str(model_id), *args, **kwargs)
+    if isinstance(model_id, _ModelId) and model_id.patch is not None:  # It saves the same work as the policy.
+        return patch(model, scheme, deduplicate=model_id.patch.deduplicate)
     return model if scheme is None else patch(model, scheme)
