@@ -121,6 +121,8 @@ def test_eager_attention_and_sliding_windows(family, settings):
     model, theirs = pair(family, **settings)
     rows = tree(model)
     assert_same_step(model, theirs, training_batch(model, rows), count_distinct(rows))
+    prompts = inputs_of(model, padded(rows))
+    assert_same_generation(generate(model, prompts), generate(theirs, prompts))
 
 
 @pytest.mark.parametrize("variant", ["circlerope", "videorope"])

@@ -239,6 +239,23 @@ def test_a_replaced_attention_function(monkeypatch):
     monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", halved)
     model, theirs = pair("llama")
     assert_stands_aside(model, theirs, training_batch(model, tree(model)), "attention function")
+    assert_packed_like_each_alone(model, theirs)
+
+
+def assert_packed_like_each_alone(model, theirs, **options):
+    samples = [tiny.sample(model, length, seed=length) for length in (5, 8)]
+    expected = torch.cat([theirs(**sample, **options).logits for sample in samples], dim=1)
+    assert_same(model(**mrope.PackingCollator(model.config)(samples), **options).logits, expected)
+
+
+def test_attention_that_looks_both_ways():
+    model, theirs = pair("llama")
+    assert_packed_like_each_alone(model, theirs, is_causal=False)
+    for each in (model, theirs):
+        each.model.layers[0].self_attn.is_causal = False
+    rows = [turn(model, 9) + turn(model, 2, seed=seed) for seed in (1, 2)]
+    assert_stands_aside(model, theirs, training_batch(model, rows), "not causal")
+    assert_packed_like_each_alone(model, theirs)
 
 
 @torch.no_grad()

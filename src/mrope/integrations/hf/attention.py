@@ -31,7 +31,9 @@ class TextAttention(Override):
         if segments is not None:
             mask = inputs.get("attention_mask")
             mask = inputs["attention_mask"] = mask if mask is not None and mask.numel() else None
-            if mask is not None or self._mrope.why_own_forward(self):  # A hook's mask, or someone's code.
+            if mask is None and (inputs.get("is_causal") is False or not _is_causal(self)):
+                mask = inputs["hidden_states"].new_ones((), dtype=torch.bool)
+            if mask is not None or why_needs_mask(self):
                 inputs["attention_mask"] = segments.restrict(mask, inputs["hidden_states"], _window(self))
                 args, kwargs, segments = (), inputs, None
         table = _table_to_fuse(self, inputs)
@@ -63,8 +65,27 @@ def why_not_ours(decoder: Any) -> str | None:
     """Why some layer would not attend to segments with our code, or None."""
     if obstacle := _why_out_of_reach(decoder):
         return obstacle
-    obstacles = (module._mrope.why_own_forward(module) for module in attention_modules(decoder))
+    obstacles = map(why_needs_mask, attention_modules(decoder))
     return next((f"attention is not ours: {obstacle}" for obstacle in obstacles if obstacle), None)
+
+
+def why_needs_mask(module: Any) -> str | None:
+    """Why someone's own code must attend to a row of segments, under a mask, or None."""
+    name = module.config._attn_implementation
+    function = ALL_ATTENTION_FUNCTIONS.get(name)
+    if function is not None and _is_replaced(function):
+        return f"someone has replaced the attention function {name!r}"
+    return module._mrope.why_own_forward(module) if _is_causal(module) else "it is not causal"
+
+
+def _is_replaced(function: Any) -> bool:
+    return not getattr(function, "__module__", "").startswith("transformers.") or hasattr(
+        function, "__wrapped__"
+    )
+
+
+def _is_causal(module: Any) -> bool:
+    return bool(getattr(module, "is_causal", True))
 
 
 def attention_modules(decoder: Any) -> list[Any]:

@@ -85,7 +85,8 @@ def read_call(entrance: Any, decoder: Any, inputs: Inputs) -> Call:
     """Take all that says where tokens are out of `inputs`, and with it any media that the cache holds."""
     patch = entrance._mrope
     call = _place_call(patch, decoder, inputs)
-    if call.segments is not None or tokens_in(inputs).shape[1] < 2 or not patch.deduplicate:
+    rows, width = tokens_in(inputs).shape[:2]
+    if call.segments is not None or not rows or width < 2 or not patch.deduplicate:
         return call
     # Looking for shared tokens breaks a compiled graph, which a tower does anyway.
     if torch.compiler.is_compiling() and all(inputs.get(medium.pixels) is None for medium in media.MEDIA):

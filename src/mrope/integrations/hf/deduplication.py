@@ -10,7 +10,7 @@ from transformers.utils.import_utils import is_tracing
 
 from mrope.integrations.hf import media, obstacles
 from mrope.integrations.hf.call import Source
-from mrope.integrations.hf.inputs import Inputs, keeps_cache, needs_gradient
+from mrope.integrations.hf.inputs import Inputs, keeps_cache, needs_gradient, tokens_in
 from mrope.integrations.hf.prefixes import Distinct, find_distinct
 from mrope.integrations.hf.segments import Rows, Segments, Shared, no_mask
 from mrope.positions.arrays import Array
@@ -37,13 +37,12 @@ class _Batch(NamedTuple):
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def deduplicate(decoder: Any, inputs: Inputs, source: Source) -> Inputs:
     """The inputs for one row of distinct tokens, with its `segments`, or else those for the whole batch."""
-    log, inputs = decoder._mrope.log, dict(inputs)
-    if inputs.get("inputs_embeds") is None:
-        inputs["inputs_embeds"] = decoder.embed_tokens(inputs.pop("input_ids"))
-    real = _read_mask(decoder, inputs, source)
+    log, real = decoder._mrope.log, _read_mask(decoder, inputs, source)
     if isinstance(real, str):
         log.latest_call = f"computed every token, because {real}"
         return inputs
+    if inputs.get("inputs_embeds") is None:
+        inputs = inputs | {"input_ids": None, "inputs_embeds": decoder.embed_tokens(inputs["input_ids"])}
     batch = _flatten(inputs, source)
     found, obstacle = _choose(decoder, batch, real, source)
     because = "" if obstacle is None else f", because {obstacle}"
@@ -78,13 +77,13 @@ def restore(outputs: Any, rows: Rows) -> Any:
 
 def _read_mask(decoder: Any, inputs: Inputs, source: Source) -> Array | str:
     """Which tokens are no padding, or why this call must stay as it is."""
-    embeds, mask, ids = inputs["inputs_embeds"], inputs.get("attention_mask"), inputs["position_ids"]
-    shape = embeds.shape[:2]
-    if is_tracing(embeds) or internals.is_transformed():
+    tokens, mask, ids = tokens_in(inputs), inputs.get("attention_mask"), inputs["position_ids"]
+    shape = tokens.shape[:2]
+    if is_tracing(tokens) or internals.is_transformed():
         return "the call is traced or transformed"
-    if embeds.device.type not in ("cpu", "cuda"):
-        return f"the model is on {embeds.device.type}"
-    if obstacle := obstacles.why_not_call(decoder, inputs):
+    if tokens.device.type not in ("cpu", "cuda"):
+        return f"the model is on {tokens.device.type}"
+    if obstacle := obstacles.why_not_call(decoder, inputs) or obstacles.why_not_decoder(decoder):
         return obstacle
     if any(x is not None and x.shape != shape for x in (mask, source.input_ids)):
         return "the mask or the token ids have another shape than the embeddings"
@@ -130,7 +129,7 @@ def _choose(decoder: Any, batch: _Batch, real: Array, source: Source) -> tuple[D
     found = find_distinct(keys, real)
     if not _pays(decoder, found, batch):
         return None, "too few are shared or padding"
-    if obstacle := obstacles.why_not_model(decoder):
+    if obstacle := obstacles.why_not_modules(decoder):
         return None, obstacle
     if len(found.kept) < real.sum():
         obstacle = _why_not_shared(decoder, batch, source) or _why_not_equal(batch, found, real)

@@ -49,8 +49,8 @@ def describe(model: nn.Module) -> Description:
     if patch is None:
         off = FastPath(False, "the model is not patched")
         return Description(False, load(root.config), (), dict.fromkeys(_PATHS + _SAVINGS, off))
-    from mrope.integrations.hf.attention import TextAttention, VisionAttention, why_masked
-    from mrope.integrations.hf.obstacles import why_not_model, why_not_shared
+    from mrope.integrations.hf.attention import TextAttention, VisionAttention, why_masked, why_needs_mask
+    from mrope.integrations.hf.obstacles import why_not_decoder, why_not_modules, why_not_shared
 
     modules = dict(root.named_modules())
     text, vision = (
@@ -65,11 +65,11 @@ def describe(model: nn.Module) -> Description:
         {path: obstacles[path] for path in text},
         {path: obstacles[path] for path in vision},
         {path: obstacles[path] or module._mrope.why_not_norm(module) for path, module in normed.items()},
-        {path: masked or module._mrope.why_own_forward(module) for path, module in text.items()},
+        {path: masked or why_needs_mask(module) for path, module in text.items()},
     )
     differences = tuple(patch.original_scheme.differences(patch.scheme))
     paths = dict(zip(_PATHS, map(_summarize, reasons), strict=True))
-    whole = why_not_model(decoder)
+    whole = why_not_decoder(decoder) or why_not_modules(decoder)
     for name, reason in zip(_SAVINGS, (whole, whole or why_not_shared(decoder)), strict=True):
         paths[name] = FastPath(reason is None, reason or "")
     return Description(True, patch.scheme, differences, paths, patch.log.latest_call)

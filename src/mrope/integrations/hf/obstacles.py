@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.generic import is_flash_attention_requested
 
 from mrope.integrations.hf import head, media, position_cache
 from mrope.integrations.hf.attention import why_not_ours
 from mrope.integrations.hf.inputs import Inputs, cache_in, keeps_cache
-from mrope.integrations.hf.overrides import instance_method, stock_class, transformers_own
+from mrope.integrations.hf.overrides import instance_method, stock_class
 from mrope.integrations.hf.recurrent import Recurrent
 from mrope.integrations.hf.rotary_embedding import TextRotary
 from mrope.rotary.internals import hooks_of, is_compiled_wrapper
@@ -42,7 +41,7 @@ _KNOWN_TENSORS = {
 }
 
 
-def why_not_model(decoder: Any) -> str | None:
+def why_not_decoder(decoder: Any) -> str | None:
     """What keeps the model from dropping any token, whatever the call."""
     patch, name = decoder._mrope, decoder.config._attn_implementation
     if not patch.deduplicate:
@@ -51,13 +50,13 @@ def why_not_model(decoder: Any) -> str | None:
         return "the frequencies depend on the batch's length"
     if name not in ("sdpa", "eager") and not is_flash_attention_requested(decoder.config):
         return f"attention is {name!r}"
-    function = ALL_ATTENTION_FUNCTIONS.get(name)
-    if function is not None and transformers_own(function) is not function:
-        return f"someone has replaced the attention function {name!r}"
-    if obstacle := why_not_ours(decoder):
-        return obstacle
     if not _is_by_token(stock_class(decoder).forward):
         return "someone has replaced the decoder's forward"
+    return why_not_ours(decoder)
+
+
+def why_not_modules(decoder: Any) -> str | None:
+    """The same for each module in it, which takes longer to tell."""
     for path, module in _after_embedding(decoder):
         if _is_watched(module):
             return f"a hook watches the decoder's {path}"

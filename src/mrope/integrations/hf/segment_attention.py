@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 
 from mrope.integrations.hf.segments import Segments
 from mrope.rotary import internals
@@ -111,7 +110,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Options) -> Tenso
     if is_grouped and not _takes_grouped_heads(q, k, v, mask, options.dropout):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         is_grouped = False
-    output = scaled_dot_product_attention(
+    output = torch.nn.functional.scaled_dot_product_attention(
         q, k, v, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=is_grouped
     )
     return output.transpose(1, 2)
