@@ -168,6 +168,11 @@ WORK = {
         partial(trainers.grpo, accumulation=2),
         ("qwen",),
     ),
+    "grpo-8x2-whole": (
+        "the same, with `steps_per_generation=1`",
+        partial(trainers.grpo, accumulation=2, steps_per_generation=1),
+        ("qwen",),
+    ),
     "packed": ("forward, a packed row", partial(packed_row, trains=False), (*BOTH, "narrow")),
     "packed-train": ("forward + backward, a packed row", partial(packed_row, trains=True), ("narrow",)),
     "packed-compiled": ("the same, compiled", partial(packed_row, trains=True, compiled=True), ("narrow",)),

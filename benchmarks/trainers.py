@@ -32,7 +32,7 @@ class _Steps(transformers.TrainerCallback):
         control.should_training_stop = is_late or len(self.meter.times) >= self.most
 
 
-def grpo(subject: Qwen, micro_batch: int = 8, accumulation: int = 1) -> dict[str, Measured]:
+def grpo(subject: Qwen, micro_batch: int = 8, accumulation: int = 1, **more: Any) -> dict[str, Measured]:
     tokens = ANSWER_TOKENS // subject.options.shrink
     markers = [getattr(subject.stock.config, f"{kind}_token_id", None) for kind in ("image", "video")]
     settings = {
@@ -40,6 +40,7 @@ def grpo(subject: Qwen, micro_batch: int = 8, accumulation: int = 1) -> dict[str
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": accumulation,
         "max_completion_length": tokens,
+        **more,
         "generation_kwargs": {
             "min_new_tokens": tokens,
             "suppress_tokens": [each for each in markers if each],

@@ -171,7 +171,9 @@ def _attend_to_text(
 
 def _by_row(x: Tensor, rows: Rows) -> Tensor:
     """Keys or values as the caller's cache holds them, with zeros for padding."""
-    gathered = x[0].index_select(1, rows.places.flatten().to(x.device)).unflatten(1, rows.places.shape)
+    gathered: Tensor = (
+        x[0].index_select(1, rows.places.flatten().to(x.device)).unflatten(1, rows.places.shape)
+    )
     return gathered.transpose(0, 1).masked_fill_(~rows.real.to(x.device)[:, None, :, None], 0)
 
 

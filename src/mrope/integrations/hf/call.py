@@ -14,6 +14,7 @@ from mrope.integrations.hf.inputs import (
     Inputs,
     cache_in,
     has_pictures,
+    has_pixels,
     keeps_cache,
     needs_gradient,
     tokens_in,
@@ -89,7 +90,7 @@ def read_call(entrance: Any, decoder: Any, inputs: Inputs) -> Call:
     if call.segments is not None or not rows or width < 2 or not patch.deduplicate:
         return call
     # Looking for shared tokens breaks a compiled graph, which a tower does anyway.
-    if torch.compiler.is_compiling() and all(inputs.get(medium.pixels) is None for medium in media.MEDIA):
+    if torch.compiler.is_compiling() and not has_pixels(inputs):
         return call
     return replace(call, source=Source(entrance, inputs.get("input_ids"), needs_gradient(inputs)))
 

@@ -17,6 +17,7 @@ from mrope.integrations.hf.overrides import Override, by_name
 from mrope.integrations.hf.rotary_embedding import as_counts
 from mrope.integrations.hf.segments import Segments, find_lengths, no_mask
 from mrope.integrations.hf.state import Patch
+from mrope.rotary import traced
 
 
 class Entrance(Override):
@@ -90,7 +91,7 @@ def _keep_samples_apart(decoder: Any, inputs: Inputs, segments: Segments) -> Non
     lengths = () if torch.compiler.is_compiling() and not decoder._mrope.recurrent else segments.lengths
     has_own_mask = inputs.get("attention_mask") is not None  # One that is built for attention.
     obstacle = why_masked(decoder)
-    if torch.compiler.is_exporting() or inputs.get("output_attentions", decoder.config.output_attentions):
+    if traced.is_exporting() or inputs.get("output_attentions", decoder.config.output_attentions):
         obstacle = "the call is exported, or asks for attention weights"
     unmasked = not has_own_mask and obstacle is None
     inputs.update(segments=Segments(lengths, segments.sample_ids, unmasked=unmasked), use_cache=False)

@@ -40,6 +40,10 @@ def needs_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
+def has_pixels(inputs: Inputs) -> bool:
+    return any(inputs.get(medium.pixels) is not None for medium in media.MEDIA)
+
+
 def has_pictures(inputs: Inputs) -> bool:
     """Grids alone do not count: a decoding loop passes them on."""
     if any(medium.has_features(inputs) for medium in media.MEDIA):

@@ -20,6 +20,7 @@ from mrope.integrations.hf.segments import (
 )
 from mrope.integrations.hf.state import Patch
 from mrope.positions.result import Positions
+from mrope.rotary import traced
 
 
 def find_segments(patch: Patch, decoder: Any, inputs: Inputs, given: Positions | None) -> Segments | None:
@@ -44,7 +45,7 @@ def _read_in_graph(decoder: Any, inputs: Inputs) -> Segments | None:
     ids = inputs["position_ids"]
     if not torch.compiler.is_compiling() or keeps_cache(decoder, inputs) or why_masked(decoder):
         return None
-    if len(tokens_in(inputs)) != 1 or (ids.dim() == 3 and len(ids) != 4) or torch.compiler.is_exporting():
+    if len(tokens_in(inputs)) != 1 or (ids.dim() == 3 and len(ids) != 4) or traced.is_exporting():
         return None
     counts = ids[0] if ids.dim() == 2 else ids[0, 0]
     return Segments((), (counts.diff(prepend=counts[:1] - 1) != 1).cumsum(0))
