@@ -23,7 +23,7 @@ from examples import tiny
 
 GROUP, FRAMES, ANSWER_TOKENS, QUESTION_TOKENS, PACKED_TOKENS = 8, 32, 128, 16, 32_768
 # Frames, and the text after them. Most samples are short, as in chat data.
-MIXED = [(0, 30), (1, 40), (0, 60), (1, 240), (1, 30), (1, 110), (0, 130), (0, 60)]
+MIXED = [(0, 30), (1, 40), (0, 60), (1, 266), (1, 30), (1, 110), (0, 130), (0, 60)]
 Results = dict[str, Measured]
 
 
@@ -225,10 +225,8 @@ def main() -> None:
     if options.device.type == "cpu":
         equalize_memory()
         # Or whoever runs first would pay for the heap's page faults.
-        torch.ones(
-            os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 // options.shrink,
-            dtype=torch.uint8,
-        )
+        free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        torch.ones(free // 2 // options.shrink, dtype=torch.uint8)
 
     for name in options.models:
         subject, rows = SUBJECTS[name](options), []

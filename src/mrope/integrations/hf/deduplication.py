@@ -17,7 +17,7 @@ from mrope.positions.arrays import Array
 from mrope.rotary import internals
 
 # Gathering tokens and calling attention for each segment must cost less than it saves.
-LEAST_SHARE_SAVED = 0.1
+_LEAST_SHARE_SAVED = 0.1
 # Without FlashAttention, a GPU waits for each segment's launch about as long as it computes so many tokens.
 GPU_TOKENS_PER_SEGMENT = 256
 _COMPARED_AT_ONCE = 1024
@@ -88,12 +88,7 @@ def _read_mask(decoder: Any, inputs: Inputs, source: Source) -> Array | str:
     if any(x is not None and x.shape != shape for x in (mask, source.input_ids)):
         return "the mask or the token ids have another shape than the embeddings"
     if mask is None:
-        has_counts = ids is not None and (ids.dim() == 2 or len(ids) != 3)
-        if (
-            has_counts
-            and not keeps_cache(decoder, inputs)
-            and ((ids if ids.dim() == 2 else ids[0]).diff() != 1).any()
-        ):
+        if _has_jumps(ids) and not keeps_cache(decoder, inputs):
             return "transformers takes a jump in the position ids for the start of a packed sample"
         return np.ones(shape, bool)
     mask = mask.cpu()
@@ -103,6 +98,13 @@ def _read_mask(decoder: Any, inputs: Inputs, source: Source) -> Array | str:
     if not real.all() and (obstacle := obstacles.why_not_padding(decoder, inputs, real)):
         return obstacle
     return real.numpy()  # type: ignore[no-any-return]
+
+
+def _has_jumps(ids: Tensor | None) -> bool:
+    """Of three axes, none counts the tokens."""
+    if ids is None or (ids.dim() == 3 and len(ids) == 3):
+        return False
+    return bool(((ids if ids.dim() == 2 else ids[0]).diff() != 1).any())
 
 
 def _flatten(inputs: Inputs, source: Source) -> _Batch:
@@ -143,7 +145,7 @@ def _pays(decoder: Any, found: Distinct, batch: _Batch) -> bool:
     is_one_launch = is_flash_attention_requested(decoder.config) and not decoder._mrope.recurrent
     if batch.embeds.is_cuda and not is_one_launch and saved < GPU_TOKENS_PER_SEGMENT * len(found.lengths):
         return False
-    return saved > 0 and saved >= LEAST_SHARE_SAVED * found.places.size
+    return saved > 0 and saved >= _LEAST_SHARE_SAVED * found.places.size
 
 
 def _keys(batch: _Batch) -> Array:

@@ -158,8 +158,7 @@ def write(cache: Any, tokens: Tokens, digest: str | None, steps: int = 0) -> Non
     layer = _first_attention_layer(cache)
     if layer is None or tokens.next.shape[1] + steps != length_of(cache):  # A hook has compressed the cache.
         return
-    # Made anew, since torch.compile in 2.11 can't return a tuple that `_replace` made.
-    setattr(layer, _RECORD, _Record(Tokens(*tokens), digest, layer.keys, _checksums(cache), steps))
+    setattr(layer, _RECORD, _Record(tokens, digest, layer.keys, _checksums(cache), steps))
     setattr(cache.layers[0], _INTERRUPTED, None)
 
 

@@ -44,7 +44,9 @@ class Request(NamedTuple):
 
     def all_tokens(self, new: Tokens) -> Tokens:
         tokens = new if self.cached is None else self.cached.followed_by(new)
-        return tokens if self.mask is None else tokens._replace(shown=self.mask.to(tokens.next.device))
+        shown = tokens.shown if self.mask is None else self.mask.to(tokens.next.device)
+        # Made anew, since torch.compile in 2.11 can't return a tuple that `_replace` made.
+        return Tokens(*tokens._replace(shown=shown))
 
 
 class Placed(NamedTuple):
