@@ -242,6 +242,13 @@ def test_a_replaced_attention_function(monkeypatch):
     assert_packed_like_each_alone(model, theirs)
 
 
+def test_a_replacement_for_torchs_attention(monkeypatch):
+    sdpa = nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", lambda *x, **k: sdpa(*x, **k).flip(2))
+    model, theirs = pair("llama")
+    assert_stands_aside(model, theirs, training_batch(model, tree(model)), "torch's attention function")
+
+
 def assert_packed_like_each_alone(model, theirs, **options):
     samples = [tiny.sample(model, length, seed=length) for length in (5, 8)]
     expected = torch.cat([theirs(**sample, **options).logits for sample in samples], dim=1)

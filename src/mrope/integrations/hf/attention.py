@@ -79,9 +79,8 @@ def why_needs_mask(module: Any) -> str | None:
 
 
 def _is_replaced(function: Any) -> bool:
-    return not getattr(function, "__module__", "").startswith("transformers.") or hasattr(
-        function, "__wrapped__"
-    )
+    home: str = getattr(function, "__module__", "")
+    return not home.startswith("transformers.") or hasattr(function, "__wrapped__")
 
 
 def _is_causal(module: Any) -> bool:

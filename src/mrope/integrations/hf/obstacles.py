@@ -1,6 +1,7 @@
 """Why a decoder must compute every token: whatever could tell that it ran on one row of distinct ones."""
 
 from collections.abc import Iterator
+from inspect import isbuiltin
 from typing import Any
 
 import torch
@@ -50,6 +51,8 @@ def why_not_decoder(decoder: Any) -> str | None:
         return "the frequencies depend on the batch's length"
     if name not in ("sdpa", "eager") and not is_flash_attention_requested(decoder.config):
         return f"attention is {name!r}"
+    if not isbuiltin(torch.nn.functional.scaled_dot_product_attention):  # As context parallelism does.
+        return "someone has replaced torch's attention function"
     if not _is_by_token(stock_class(decoder).forward):
         return "someone has replaced the decoder's forward"
     return why_not_ours(decoder)
