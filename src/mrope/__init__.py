@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mrope.integrations.hf.patch import unpatch as unpatch
     from mrope.integrations.hf.position_cache import next_position as next_position
     from mrope.integrations.hf.streaming import StreamingCache as StreamingCache
+    from mrope.integrations.sampler import TokenBudgetSampler as TokenBudgetSampler
     from mrope.positions.layout import Layout as Layout
     from mrope.positions.result import Positions as Positions
     from mrope.positions.rule import Rule as Rule
@@ -59,6 +60,7 @@ _MODULES = {
     "integrations.hf.streaming": ("StreamingCache",),
     "conversion.convert": ("convert",),
     "evaluation.evaluate": ("evaluate",),
+    "integrations.sampler": ("TokenBudgetSampler",),
     "analysis.bench": ("bench",),
     "analysis.explain": ("explain",),
     "verification.identify": ("NotARotation", "identify"),

@@ -1,7 +1,8 @@
-"""The few places where transformers, PEFT and TRL work past a patched model, and would lose its scheme.
+"""The few places where transformers, PEFT and TRL work past a patched model, and would lose its scheme
+or its labels.
 
 Nothing on a model instance can reach them, so these functions of theirs are wrapped once they are imported.
-The wrappers leave every model and checkpoint alone that is on its stock scheme.
+The wrappers leave every model and checkpoint alone that is neither patched nor on another scheme.
 """
 
 import os
@@ -11,14 +12,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import wrapt
 
-from mrope.integrations.hf import checkpoint, loading, position_cache
+from mrope.integrations.hf import checkpoint, head, loading, position_cache
 from mrope.integrations.hf.overrides import outermost
 from mrope.integrations.hf.patch import patch
-from mrope.integrations.hf.state import patch_of
+from mrope.integrations.hf.state import Patch, patch_of
 from mrope.schemes import Scheme, load
 from mrope.schemes.releases import require_transformers
 from mrope.schemes.stored import read_stored
@@ -28,14 +30,21 @@ class _ModelId(str):
     """A checkpoint's name, with the scheme of the model that is asked to be copied from it."""
 
     scheme: Scheme
+    patch: Patch | None
+
+
+# TRL finds its reference model by the config alone, after it has given the Trainer the model to train.
+_models_by_config: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def install() -> None:
     wrappers = (
         ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", _save_whole),
+        ("transformers.trainer", "Trainer.__init__", _note_model),
         ("transformers.trainer", "Trainer.train", _train),
         ("peft.peft_model", "PeftModel.save_pretrained", _save_adapter),
         ("peft.peft_model", "PeftModel.get_prompt", _place_prefix),
+        ("peft.tuners.tuners_utils", "BaseTuner.forward", _show_labels),
         ("trl.trainer.utils", "get_config_model_id", _name_with_scheme),
         ("trl.trainer.utils", "create_model_from_path", _load_on_scheme),
     )
@@ -87,6 +96,16 @@ def _place_prefix(get_prompt: Any, model: Any, *args: Any, **kwargs: Any) -> Any
     return prompt
 
 
+def _show_labels(forward: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT calls the model's `forward` itself, which TRL and Liger replace on the instance."""
+    return head.run_head(tuner.model, partial(forward, tuner), args, kwargs)
+
+
+def _note_model(initialize: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    initialize(trainer, *args, **kwargs)
+    _models_by_config[id(getattr(trainer.model, "config", None))] = trainer.model
+
+
 def _train(train: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """The Trainer takes only the weights from a checkpoint, for the model that it was given."""
     for model in outermost(trainer.model, require_transformers().PreTrainedModel):
@@ -117,6 +136,7 @@ def _check_same_scheme(model: Any, folder: str) -> None:
 def _name_with_scheme(get_name: Any, config: Any) -> Any:
     """TRL builds a reference model by loading the checkpoint of this name again."""
     name = _ModelId(get_name(config))
+    name.patch = patch_of(_models_by_config.get(id(config)))
     with suppress(ValueError):  # A family that we don't know.
         name.scheme = load(config)
         return name
@@ -132,4 +152,6 @@ def _load_on_scheme(create: Any, model_id: Any, *args: Any, **kwargs: Any) -> An
     if saved is not None:
         kwargs = loading.with_stock_config(loading.find_class(model_id, document), document, kwargs)
     model = create(str(model_id), *args, **kwargs)
+    if isinstance(model_id, _ModelId) and model_id.patch is not None:  # It saves the same work as the policy.
+        return patch(model, scheme, deduplicate=model_id.patch.deduplicate)
     return model if scheme is None else patch(model, scheme)
