@@ -26,6 +26,7 @@ PATHS = {
     "packed attention",
     "dropped padding",
     "shared prefixes",
+    "equal frames",
 }
 both_orders = pytest.mark.parametrize("patch_first", [True, False])
 

@@ -220,3 +220,14 @@ def test_a_compiled_decoder_keeps_the_three_axes(family):
     torch.compiler.reset()
     model.get_decoder().compile(backend="eager")
     assert_same(model(**inputs).logits, by_hand(family, inputs, "thwthwtt"))
+
+
+def test_rows_that_share_tiles_on_a_variant(family):
+    model = on("interleaved", family)
+    first, other = rows(model)[:2]
+    last = first | {"input_ids": first["input_ids"].index_fill(1, torch.tensor([25], device=model.device), 7)}
+    inputs = tiny.batch([first, other, last])
+    logits = model(**inputs).logits
+    assert mrope.describe(model).latest_call == "computed 45 of 81 tokens"
+    for found, row in zip(logits, (first, other, last), strict=True):
+        assert_same(found[-row["input_ids"].shape[1] :], by_hand(family, row, "thwthwtt")[0])

@@ -23,18 +23,21 @@ FAMILIES = [name for name in (*tiny.FAMILIES, *tiny.TILE_FAMILIES) if name not i
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The number of pixel values that reach each call of a stock tower. A hook would turn the path off."""
-    counts = []
+    """Call it with a model for the numbers of pixel values that reach its tower's first layer.
+
+    They are counted in torch's function, since a hook or a wrapper would itself turn the path off.
+    """
 
     def watch(model):
-        kind = tower.towers_of(model)[0]._stock
-        forward, name = kind.forward, tower.towers_of(model)[0]._arguments[0]
+        layers = {torch.nn.Conv2d: "conv2d", torch.nn.Conv3d: "conv3d", torch.nn.Linear: "linear"}
+        first = next(x for kind in layers for x in tower.towers_of(model)[0].modules() if type(x) is kind)
+        counts, function = [], getattr(torch.nn.functional, layers[type(first)])
 
-        def counted(self, *args, **kwargs):
-            counts.append((args[0] if args else kwargs[name]).numel())
-            return forward(self, *args, **kwargs)
+        def counted(x, weight, *rest):
+            counts.extend([x.numel()] * (weight is first.weight))
+            return function(x, weight, *rest)
 
-        monkeypatch.setattr(kind, "forward", counted)
+        monkeypatch.setattr(torch.nn.functional, layers[type(first)], counted)
         return counts
 
     return watch
@@ -72,18 +75,21 @@ def test_frames_that_differ_in_one_value_are_both_encoded(encoded):
     assert counts == [2 * pixels.shape[1]]
 
 
-@pytest.mark.parametrize("obstacle", ["off", "hook", "dropout", "gradients of pixels"])
+@pytest.mark.parametrize("obstacle", ["off", "hook", "other code", "dropout", "gradients of pixels"])
 def test_it_stands_aside(obstacle, encoded):
     model = mrope.patch(stock(), deduplicate=obstacle != "off")
     inputs = tiny.batch([tiny.sample(model, 2, IMAGE, 2)] * 2)
     if obstacle == "hook":
         model.model.visual.blocks[0].register_forward_hook(lambda *_: None)
+    if obstacle == "other code":  # It mixes frames.
+        model.model.visual.blocks[0].mlp.forward = lambda x: x.cumsum(0)
     if obstacle == "dropout":
         model.train().model.visual.blocks[0].attn.attention_dropout = 0.5
     inputs["pixel_values"].requires_grad_(obstacle == "gradients of pixels")
     counts = encoded(model)
     model(**inputs)
     assert counts == [inputs["pixel_values"].numel()]
+    assert mrope.describe(model).fast_paths["equal frames"].on == (obstacle == "gradients of pixels")
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "smolvlm"])

@@ -5,12 +5,15 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import av
-from PIL import Image, ImageOps
-
 from mrope.analysis.formatting import format_error
 from mrope.analysis.media import is_image_file, open_video, read_footage
 from mrope.schemes.files import FilePath, check_source
+
+try:
+    import av
+    from PIL import Image, ImageOps
+except ImportError as error:
+    raise ImportError("images and videos need: pip install 'mrope[hf]'") from error
 
 Picture = Image.Image
 _VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm")

@@ -12,7 +12,7 @@ from mrope.integrations.hf.state import find_decoder, patch_of
 from mrope.schemes import Scheme, load
 
 _PATHS = ("text attention", "vision attention", "qk norm", "packed attention")
-_SAVINGS = ("dropped padding", "shared prefixes")
+_SAVINGS = ("dropped padding", "shared prefixes", "equal frames")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,13 @@ def describe(model: nn.Module) -> Description:
         off = FastPath(False, "the model is not patched")
         return Description(False, load(root.config), (), dict.fromkeys(_PATHS + _SAVINGS, off))
     from mrope.integrations.hf.attention import TextAttention, VisionAttention, why_masked, why_needs_mask
-    from mrope.integrations.hf.obstacles import why_not_decoder, why_not_modules, why_not_shared
+    from mrope.integrations.hf.obstacles import (
+        why_not_decoder,
+        why_not_modules,
+        why_not_shared,
+        why_not_tower,
+    )
+    from mrope.integrations.hf.tower import towers_of
 
     modules = dict(root.named_modules())
     text, vision = (
@@ -70,7 +76,9 @@ def describe(model: nn.Module) -> Description:
     differences = tuple(patch.original_scheme.differences(patch.scheme))
     paths = dict(zip(_PATHS, map(_summarize, reasons), strict=True))
     whole = why_not_decoder(decoder) or why_not_modules(decoder)
-    for name, reason in zip(_SAVINGS, (whole, whole or why_not_shared(decoder)), strict=True):
+    towers = towers_of(root)
+    frames = next(filter(None, map(why_not_tower, towers)), None) if towers else "the model has no tower"
+    for name, reason in zip(_SAVINGS, (whole, whole or why_not_shared(decoder), frames), strict=True):
         paths[name] = FastPath(reason is None, reason or "")
     return Description(True, patch.scheme, differences, paths, patch.log.latest_call)
 

@@ -1,4 +1,4 @@
-"""Why a decoder must compute every token: whatever could tell that it ran on one row of distinct ones."""
+"""Why a model must compute every token or frame: whatever could tell that it ran on the distinct ones."""
 
 from collections.abc import Iterator
 from inspect import isbuiltin
@@ -14,7 +14,7 @@ from mrope.integrations.hf.attention import why_not_ours
 from mrope.integrations.hf.inputs import Inputs, cache_in, keeps_cache
 from mrope.integrations.hf.overrides import instance_method, stock_class
 from mrope.integrations.hf.recurrent import Recurrent
-from mrope.integrations.hf.rotary_embedding import TextRotary
+from mrope.integrations.hf.rotary_embedding import TextRotary, VisionRotary
 from mrope.rotary.internals import hooks_of, is_compiled_wrapper
 
 # Code from these packages treats each token by itself, except in attention and recurrent layers.
@@ -61,10 +61,8 @@ def why_not_decoder(decoder: Any) -> str | None:
 def why_not_modules(decoder: Any) -> str | None:
     """The same for each module in it, which takes longer to tell."""
     for path, module in _after_embedding(decoder):
-        if _is_watched(module):
-            return f"a hook watches the decoder's {path}"
-        if not _has_known_code(module):
-            return f"the decoder's {path} runs code that we don't know"
+        if obstacle := _why_not_module(module, f"the decoder's {path}"):
+            return obstacle
         # It runs once for each segment, and ranks with different numbers of them would wait for each other.
         if isinstance(module, Recurrent) and _has_sharded_part(module):
             return f"the decoder's {path} is sharded apart from its layer"
@@ -112,8 +110,7 @@ def why_not_padding(decoder: Any, inputs: Inputs, real: Tensor) -> str | None:
 def why_not_shared(decoder: Any) -> str | None:
     """Why rows must not share a prefix, though they may drop their padding."""
     for path, module in _after_embedding(decoder):
-        rate = module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout")
-        if module.training and rate:
+        if _has_dropout(module):
             return f"the decoder's {path} has dropout"
     return None
 
@@ -125,6 +122,31 @@ def why_gradients_by_row(entrance: Any, decoder: Any) -> str | None:
         path for path, module in entrance.named_modules() if module not in skipped and _is_watched(module)
     )
     return next((f"a hook on {path} may want each row's own gradient" for path in watched), None)
+
+
+def why_not_tower(tower: Any) -> str | None:
+    """Why equal frames must each go through the tower."""
+    if not tower._mrope.deduplicate:
+        return "the model was patched with deduplicate=False"
+    if not _has_known_code(tower):
+        return "someone has replaced the tower's forward"
+    for path, module in list(tower.named_modules())[1:]:
+        if obstacle := _why_not_module(module, f"the tower's {path}"):
+            return obstacle
+        if _has_dropout(module):
+            return f"the tower's {path} has dropout"
+    return None
+
+
+def _why_not_module(module: nn.Module, name: str) -> str | None:
+    if _is_watched(module):
+        return f"a hook watches {name}"
+    return None if _has_known_code(module) else f"{name} runs code that we don't know"
+
+
+def _has_dropout(module: nn.Module) -> bool:
+    rates = (vars(module).get(name) for name in ("p", "dropout", "attention_dropout"))
+    return module.training and any(isinstance(rate, float | int) and rate for rate in rates)
 
 
 def _after_embedding(decoder: Any) -> Iterator[tuple[str, Any]]:
@@ -156,7 +178,7 @@ def _home(value: Any) -> str:
 
 def _has_known_code(module: Any) -> bool:
     own = instance_method(module)
-    if own is None and isinstance(module, TextRotary):  # Its stock code never runs.
+    if own is None and isinstance(module, TextRotary | VisionRotary):  # Its stock code never runs.
         return True
     if own is None or is_compiled_wrapper(module):
         return _is_by_token(stock_class(module).forward)

@@ -24,8 +24,8 @@ from mrope.integrations.hf.rotary_embedding import (
     VisionRotary,
     WindowedTower,
 )
-from mrope.integrations.hf.state import Patch, find_decoder
-from mrope.integrations.hf.tower import DistinctFrames, TowerSettings
+from mrope.integrations.hf.state import Patch, TowerSettings, find_decoder
+from mrope.integrations.hf.tower import DistinctFrames
 from mrope.rotary import Rope
 from mrope.schemes import Scheme
 from mrope.spec import Spec

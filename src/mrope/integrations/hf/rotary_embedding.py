@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mrope.integrations.hf.overrides import Override, transformers_own
-from mrope.integrations.hf.tower import TowerSettings
+from mrope.integrations.hf.state import TowerSettings
 from mrope.rotary import Rope, Table
 from mrope.rotary.internals import version_of
 from mrope.schemes import Scheme

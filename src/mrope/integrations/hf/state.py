@@ -41,6 +41,13 @@ class Patch:
         vars(self)["digest"] = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
+@dataclass(frozen=True)
+class TowerSettings:
+    scheme: Scheme
+    deduplicate: bool
+    remembered: dict[Any, Any] | None = None  # The features of frames from earlier calls.
+
+
 def describe_placement(scheme: Scheme) -> str:
     own = "its own layout" if scheme.axes == 3 else "counting"
     return f"{scheme.layout or own} under {scheme.rule}"

@@ -7,27 +7,23 @@ own pixels alone.
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.utils.import_utils import is_tracing
 
+from mrope.integrations.hf.obstacles import why_not_tower
 from mrope.integrations.hf.overrides import Override, by_name
-from mrope.rotary.internals import has_hooks
-from mrope.schemes import Scheme
+from mrope.integrations.hf.state import TowerSettings
+from mrope.rotary.internals import is_transformed
 
 _GRIDS, _PATCH_MASK = "grid_thw", "patch_attention_mask"
-_SAMPLED_VALUES = 64
+_SAMPLED_VALUES = 1024
+_MOST_COMPARED = 8  # Or many frames that differ only in a corner would take quadratic time.
 _ONE_ROW_DIMS = 5  # PaddleOCR-VL takes `[1, patches, 3, side, side]`.
 Features = dict[Hashable, Any]  # For each frame that was encoded, its part of the tower's output.
-
-
-@dataclass(frozen=True)
-class TowerSettings:
-    scheme: Scheme
-    deduplicate: bool
-    remembered: Features | None = None
 
 
 class _Frame(NamedTuple):
@@ -42,27 +38,16 @@ class DistinctFrames(Override):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         stock, settings = super().forward, self._mrope  # type: ignore[misc]
-        if not settings.deduplicate or torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        if not settings.deduplicate or is_tracing() or is_transformed():
             return stock(*args, **kwargs)
         inputs, name = by_name(self, args, dict(kwargs)), self._arguments[0]
         frames = _split_frames(self, inputs)
         if settings.remembered is not None and frames:
             return _encode(stock, inputs, name, frames, list(map(_digest, frames)), settings.remembered)
         keys = _first_equal(frames)
-        if len(set(keys)) == len(frames) or why_not(self):
+        if len(set(keys)) == len(frames) or why_not_tower(self):
             return stock(*args, **kwargs)
         return _encode(stock, inputs, name, frames, keys, {})
-
-
-def why_not(tower: nn.Module) -> str | None:
-    """Why equal frames must each go through the tower, or None."""
-    for path, module in tower.named_modules():
-        if module is not tower and has_hooks(module):
-            return f"a hook watches the tower's {path}"
-        rates = (getattr(module, name, 0) for name in ("p", "dropout", "attention_dropout", "drop_prob"))
-        if module.training and any(isinstance(rate, float) and rate for rate in rates):
-            return f"the tower's {path} has dropout"
-    return None
 
 
 @contextmanager
@@ -113,8 +98,9 @@ def _first_equal(frames: list[_Frame]) -> list[int]:
     firsts = []
     for index, frame in enumerate(frames):
         earlier = alike.setdefault((frame.sides, sums[index]), [])
-        # Only the latest few are compared, or many frames that differ in a corner would take quadratic time.
-        first = next((other for other in earlier[-8:] if _are_equal(frame, frames[other])), index)
+        first = next(
+            (other for other in earlier[-_MOST_COMPARED:] if _are_equal(frame, frames[other])), index
+        )
         if first == index:
             earlier.append(index)
         firsts.append(first)
