@@ -4,6 +4,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -106,7 +107,10 @@ def main():
         list(pool.map(fill_compile_caches, CELLS))
     machine = {"gpu": torch.cuda.get_device_name()}
     machine |= {name: version(name) for name in ("torch", "triton", "transformers", "liger-kernel")}
-    results = [measure(cell) for cell in CELLS]
+    results = []
+    for cell in CELLS:
+        results.append(measure(cell))
+        print(*row(results[-1]), sep=" | ", file=sys.stderr, flush=True)
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(json.dumps({"machine": machine, "results": results}, indent=1))
     ratios = "speed-up over eager / compiled / Liger / Liger's strided"

@@ -21,13 +21,7 @@ from mrope.experiments.chat import Chat, append_text
 from mrope.experiments.footage import read_image
 from mrope.integrations.hf import tower
 
-# The variant and the stretch of each conversion.
-CONVERSIONS = {
-    "interleaved": ("interleaved", 1),
-    "chunked-4": ("chunked", 4),
-    "interleaved-4": ("interleaved", 4),
-}
-MODELS = ("stock", "yarn", *CONVERSIONS)
+MODELS = ("stock", "yarn", "chunked", "interleaved", "sharpened")
 CLIPS = ("bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4")
 PHOTOS = (
     "astronaut.png",
@@ -40,6 +34,8 @@ PHOTOS = (
     "rocket.jpg",
 )
 YARN = mrope.YaRN(4, 8192)  # 320 frames take about 25,000 positions.
+# Models that are another one under a scaling, with no more training. One has YaRN's amplitude alone.
+SCALED = {"yarn": ("stock", YARN), "sharpened": ("interleaved", mrope.YaRN(1, 8192, amplitude=1.14))}
 # The tasks, lengths and numbers of videos.
 PLAN = [
     (["needle", "lookalikes", "order", "place", "reading"], [8], 16),
@@ -57,14 +53,15 @@ def path_of(folder: Path, name: str) -> str:
 def make(folder: Path, name: str) -> None:
     if name == "stock" or (folder / name).exists():
         return
-    if name == "yarn":
-        chat = Chat.open(TRAINED, "float32", torch.device("cpu"))
+    if name in SCALED:
+        original, scaling = SCALED[name]
+        make(folder, original)
+        chat = Chat.open(path_of(folder, original), "float32", torch.device("cpu"))
         chat.processor.save_pretrained(folder / name)
-        mrope.patch(chat.model, mrope.load(TRAINED).scaled(YARN)).save_pretrained(folder / name)
+        mrope.patch(chat.model, mrope.load(chat.model.config).scaled(scaling)).save_pretrained(folder / name)
         return
     began, used = time.perf_counter(), time.process_time()
-    variant, stretch = CONVERSIONS[name]
-    result = mrope.convert(TRAINED, variant, folder / name, stretch=stretch, dtype=DTYPE, progress=log)
+    result = mrope.convert(TRAINED, name, folder / name, dtype=DTYPE, progress=log)
     print(
         f"{result}\n{time.perf_counter() - began:.0f} s, and {time.process_time() - used:.0f} s of CPU time"
     )

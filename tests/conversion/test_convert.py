@@ -53,17 +53,6 @@ def test_only_q_and_k_change_and_the_result_loads_on_its_scheme(checkpoint, tmp_
     assert result.before["pictures"].divergence > 0
 
 
-def test_a_stretch_slows_the_slow_pairs_alone(checkpoint, tmp_path):
-    result = mrope.convert(checkpoint("smolvlm"), "interleaved", tmp_path / "out", stretch=4, **QUICK)
-    plain = mrope.load(checkpoint("smolvlm")).variant("interleaved").text
-    stretched = mrope.load(result.folder).text
-    assert (stretched.axes, stretched.amplitude) == (plain.axes, 1)
-    assert stretched.frequencies[0] == plain.frequencies[0]
-    assert plain.frequencies[-1] / 4 <= stretched.frequencies[-1] < plain.frequencies[-1] / 2
-    with pytest.raises(ValueError, match="stretch needs a scheme without a scaling"):
-        mrope.convert(result.folder, "chunked", tmp_path / "again", stretch=2)
-
-
 def test_distillation_brings_the_model_closer_to_the_original(checkpoint, tmp_path):
     """A model for text alone, squeezed by a scaling. It is measured here on tokens of its own."""
     scheme = mrope.load(checkpoint("llama")).scaled(mrope.YaRN(1.0, 64, amplitude=1.3))
@@ -171,7 +160,6 @@ def test_a_folder_is_replaced_only_on_request_and_only_if_it_is_a_checkpoint(che
     [
         ("qwen3_vl", {}, "on that scheme already"),
         ("smolvlm", {"to": "woven"}, "must be one of .*interleaved"),
-        ("smolvlm", {"stretch": 0.5}, "stretch must be from 1 to 64"),
         ("smolvlm", {"steps": 0}, "steps must be an integer"),
         ("smolvlm", {"data": "missing"}, "must be a file that exists"),
         ("smolvlm", {"data": __file__}, "no image or video that can be read"),

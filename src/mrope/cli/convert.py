@@ -27,9 +27,6 @@ def convert(
         list[str] | None,
         Option(metavar="PATH", help="Your images and videos: a file or a folder. May be repeated."),
     ] = None,
-    stretch: Annotated[
-        float, Option(metavar="FACTOR", help="Slow the slow pairs by this factor, for long video. Try 4.")
-    ] = 1,
     steps: Annotated[int | None, Option(help="Training steps.  [default: 600]")] = None,
     examples: Annotated[int | None, Option(help="Pictures and texts to learn from.  [default: 200]")] = None,
     seed: Annotated[int, Option(help="Picks the examples.")] = 0,
@@ -52,9 +49,7 @@ def convert(
 
     options = given(data=data, steps=steps, examples=examples, device=device, dtype=dtype)
     with resumable("All but the last moments are saved", seconds_between_lines=10) as progress:
-        result = convert(
-            model, to, out, stretch=stretch, seed=seed, overwrite=force, progress=progress, **options
-        )
+        result = convert(model, to, out, seed=seed, overwrite=force, progress=progress, **options)
     printing.show(result if json else _table(result))
 
 

@@ -22,14 +22,10 @@ from mrope.integrations.hf import tower
 from mrope.integrations.hf.loading import from_pretrained
 from mrope.integrations.hf.patch import patch
 from mrope.schemes import Scheme, load
-from mrope.schemes.configs import find_decoder, text_section
 from mrope.schemes.files import FilePath
-from mrope.schemes.keys import read_count
-from mrope.schemes.sources import Checkpoint, open_checkpoint
-from mrope.spec import YaRN
-from mrope.spec.numbers import check_float, check_int
+from mrope.spec.numbers import check_int
 
-MAX_STEPS, MIN_EXAMPLES, MAX_EXAMPLES, MAX_STRETCH = 1_000_000, 8, 4096, 64
+MAX_STEPS, MIN_EXAMPLES, MAX_EXAMPLES = 1_000_000, 8, 4096
 REPORT = "conversion.json"
 _HELD_OUT_SHARE = 8  # One example in so many is never trained on.
 _MOST_HELD_OUT = 32
@@ -51,7 +47,6 @@ def convert(
     out: FilePath,
     *,
     data: FilePath | Sequence[FilePath] = (),
-    stretch: float = 1,
     steps: int = 600,
     examples: int = 200,
     seed: int = 0,
@@ -63,11 +58,10 @@ def convert(
     """Move a hub id or a folder to another scheme, distil it from its former self, and save it in `out`.
 
     `to` is the name of a variant, a `Scheme` or a saved one. `data` names images, videos and folders of
-    them, to train on beside generated pictures. `stretch` slows the slow pairs by that factor, so that
-    distant frames seem nearer. After an interruption, the same call resumes.
+    them, to train on beside generated pictures. After an interruption, the same call resumes.
     """
     path, files, place = find_checkpoint(model), find_files(data), read_device(device)
-    scheme = _read_scheme(to, stretch, open_checkpoint(path))
+    scheme = _read_scheme(to, load(path))
     if files and scheme.rule is None:
         raise ValueError("data needs a model that takes pictures; got one for text alone")
     settings: dict[str, Any] = {
@@ -158,28 +152,15 @@ def _hold_out(items: list[Answered]) -> tuple[list[Answered], dict[str, list[Ans
     return [item for item in items if id(item) not in taken], held_out
 
 
-def _read_scheme(to: object, stretch: float, checkpoint: Checkpoint) -> Scheme:
-    own = checkpoint.scheme
+def _read_scheme(to: object, own: Scheme) -> Scheme:
     if not isinstance(to, Scheme | str | os.PathLike):
         raise ValueError(
             f"to must be the name of a variant, a Scheme or a saved one; got {type(to).__name__}"
         )
     scheme = own.variant(to) if isinstance(to, str) and not to.lower().endswith(".json") else load(to)
-    if not 1 <= check_float("stretch", stretch) <= MAX_STRETCH:
-        raise ValueError(f"stretch must be from 1 to {MAX_STRETCH}; got {stretch!r}")
-    if stretch > 1:
-        if scheme != scheme.scaled(None):
-            raise ValueError("stretch needs a scheme without a scaling; got one that has one")
-        length = _trained_length(checkpoint)
-        scheme = scheme.scaled(YaRN(stretch, round(length / stretch), amplitude=1.0))
     if scheme == own:
         raise ValueError("the model is on that scheme already")
     return scheme
-
-
-def _trained_length(checkpoint: Checkpoint) -> int:
-    settings = {**find_decoder(checkpoint.config)[0].defaults, **text_section(checkpoint.config)}
-    return read_count(settings, "max_position_embeddings")
 
 
 def _digest(examples: list[Example]) -> str:
