@@ -33,7 +33,7 @@ stress: $(VENV)/has-dev
 	$(BIN)/python -m tests.stress
 
 bench: $(VENV)/has-dev
-	for name in cpu shapes calls table layouts positions model deduplication streaming cli; do \
+	for name in cpu shapes calls table layouts positions model deduplication long_video streaming cli; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 
@@ -43,6 +43,7 @@ gpu:
 		-k 'triton or cuda or test_gpu'
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu
 	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.deduplication --device cuda --layers 28 --models qwen narrow
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.long_video --device cuda --layers 28 --seconds 5
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

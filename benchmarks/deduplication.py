@@ -1,10 +1,8 @@
 """What computing each token once gains over the stock model: python -m benchmarks.deduplication"""
 
 import argparse
-import os
 import re
 import sys
-import warnings
 from functools import partial
 from typing import Any
 
@@ -16,9 +14,9 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import mrope
 from benchmarks import trainers
-from benchmarks.meters import Measured, alternate
+from benchmarks.meters import Measured, alternate, parse_options, prepare_heap
 from benchmarks.subjects import SUBJECTS, Qwen, Sample
-from benchmarks.timing import equalize_memory, markdown_table
+from benchmarks.timing import markdown_table
 from examples import tiny
 
 GROUP, FRAMES, ANSWER_TOKENS, QUESTION_TOKENS, PACKED_TOKENS = 8, 32, 128, 16, 32_768
@@ -211,22 +209,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--layers", type=int, default=2, help="of the model with Qwen3-VL-2B's widths")
     parser.add_argument("--shrink", type=int, choices=[1, 4, 16], default=1, help="divides the long prompts")
-    parser.add_argument(
-        "--seconds", type=float, default=60, help="for each row, which has at least one round"
-    )
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    if options.device.type == "cpu":
-        equalize_memory()
-        # Or whoever runs first would pay for the heap's page faults.
-        free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        torch.ones(free // 2 // options.shrink, dtype=torch.uint8)
+    options = parse_options(parser)
+    prepare_heap(options.device, share=0.5 / options.shrink)
 
     for name in options.models:
         subject, rows = SUBJECTS[name](options), []

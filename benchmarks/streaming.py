@@ -49,14 +49,31 @@ def endurance(options: argparse.Namespace) -> str:
 
 
 def against_prefill(options: argparse.Namespace) -> str:
+    """The baseline keeps the tower's features, and prefills the window again. Both encode the new frame."""
     stock, patched = build(options)
-    frame = (1, 16 * options.scale, 16)
-    window = tiny.sample(stock, PROMPT, *[TIMESTAMP, frame] * WINDOW)
-    contenders = {"prefill": lambda: stock(**window, logits_to_keep=1), "frame": stream(patched, frame)[1]}
+    frame, kept = (1, 16 * options.scale, 16), {}
+    window, new = (tiny.sample(stock, *parts) for parts in ([PROMPT, *[TIMESTAMP, frame] * WINDOW], [frame]))
+    decoder = stock.get_decoder()
+    with decoder.register_forward_pre_hook(lambda _, args, kwargs: kept.update(kwargs), with_kwargs=True):
+        stock(**window, logits_to_keep=1)
+    pixels = new["pixel_values"], new["image_grid_thw"]
+    contenders = {
+        "prefill": lambda: decoder(**kept),
+        "stock tower": lambda: stock.model.get_image_features(*pixels),
+        "frame": stream(patched, frame)[1],
+        "our tower": lambda: patched.model.get_image_features(*pixels),
+    }
     times = measure(contenders, options)
-    ratio = times["prefill"] / times["frame"]
-    row = [window["input_ids"].shape[1], f"{times['prefill']:.1f}", f"{times['frame']:.1f}", f"{ratio:.1f}x"]
-    return markdown_table(["Tokens in the window", "Stock prefill, ms", "A new frame, ms", "Speed-up"], [row])
+    pairs = {
+        "decoder": (times["prefill"], times["frame"] - times["our tower"]),
+        "with the tower": (times["prefill"] + times["stock tower"], times["frame"]),
+    }
+    rows = [
+        [name, f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.1f}x"]
+        for name, (theirs, ours) in pairs.items()
+    ]
+    header = [f"A window of {window['input_ids'].shape[1]:,} tokens", "Prefill, ms", "Stream, ms", "Speed-up"]
+    return markdown_table(header, rows)
 
 
 @torch.no_grad()

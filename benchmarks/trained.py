@@ -15,10 +15,10 @@ import torch
 
 import mrope
 from examples.common import TRAINED, sample_clip
+from mrope.analysis.footage import read_image
 from mrope.analysis.plots import save
 from mrope.evaluation.plot import accuracy
 from mrope.experiments.chat import Chat, append_text
-from mrope.experiments.footage import read_image
 from mrope.integrations.hf import tower
 
 MODELS = ("stock", "yarn", "chunked", "interleaved", "sharpened")
@@ -38,9 +38,8 @@ YARN = mrope.YaRN(4, 8192)  # 320 frames take about 25,000 positions.
 SCALED = {"yarn": ("stock", YARN), "sharpened": ("interleaved", mrope.YaRN(1, 8192, amplitude=1.14))}
 # The tasks, lengths and numbers of videos.
 PLAN = [
-    (["needle", "lookalikes", "order", "place", "reading"], [8], 16),
-    (["needle", "lookalikes", "order", "place", "reading"], [8, 32], 4),
-    (["needle"], [8, 160], 4),
+    (["needle", "lookalikes", "order", "place", "reading"], [8], 8),
+    (["needle"], [8, 32, 160], 4),
     (["needle"], [8, 320], 4),
 ]
 DTYPE = "bfloat16"

@@ -18,8 +18,8 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from examples import tiny
+from mrope.analysis import footage
 from mrope.analysis.formatting import printable
-from mrope.experiments import footage
 from mrope.schemes.files import check_source
 
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"

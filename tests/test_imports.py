@@ -18,7 +18,7 @@ ALLOWED = {
     "positions": ["spec.numbers"],
     "rotary": ["spec"],
     "schemes": ["spec", "positions"],
-    "integrations": CORE,
+    "integrations": [*CORE, "analysis.footage"],
     "analysis": CORE,
     "verification": [*CORE, "analysis"],
     "experiments": [*CORE, "integrations", "analysis"],

@@ -10,7 +10,7 @@ from examples import common
 from mrope.cli.app import main
 from mrope.evaluation import evaluate as evaluation
 from mrope.evaluation.results import Answer, Results, Run, Settings
-from mrope.evaluation.scoring import log_likelihoods
+from mrope.evaluation.scoring import log_likelihoods, prefill
 from mrope.evaluation.tasks import Question, _card, generated_footage
 from mrope.experiments.chat import Chat, append_text
 from mrope.integrations.hf import tower
@@ -25,7 +25,7 @@ def test_questions_on_one_prefill_score_as_whole_prompts_on_the_stock_model(chec
     chat, video = Chat.open(checkpoint(family), "float32", torch.device("cpu")), generated_footage()[:3]
     options = ("cat", "dog", "hippopotamus", "hippodrome")
     questions = [Question("Which one?", 'It is "', options, 0, 0), Question("And now?", "A ", options, 0, 0)]
-    found = log_likelihoods(chat, video, questions)
+    found = log_likelihoods(chat, prefill(chat, video), questions)
     mrope.unpatch(chat.model)
     for question, scores in zip(questions, found, strict=True):
         prompt = chat.encode(question.text, frames=video)
@@ -48,7 +48,7 @@ def test_the_command_compares_models_and_resumes(checkpoint, tmp_path, capsys, m
     perform, performed = evaluation._perform, []
 
     def stop_once(*args):
-        performed.append(args[1:3])
+        performed.append(args[2:4])
         if len(performed) == 6:
             raise KeyboardInterrupt
         return perform(*args)
@@ -71,6 +71,7 @@ def test_a_model_that_sees_is_right_and_its_control_is_at_chance(checkpoint, mon
     def look(chat, video, questions):
         return [[float(_card(word) in video) for word in question.options] for question in questions]
 
+    monkeypatch.setattr(evaluation, "prefill", lambda chat, video: video)
     monkeypatch.setattr(evaluation, "log_likelihoods", look)
     results = mrope.evaluate(
         {"seer": checkpoint("smolvlm")}, **QUICK | {"frames": [8, 50], "tasks": ["needle"]}
@@ -78,6 +79,15 @@ def test_a_model_that_sees_is_right_and_its_control_is_at_chance(checkpoint, mon
     assert [score.mean for score in results.scores()["needle"]["seer"].values()] == [1, 1]
     assert results.scores(control=True)["needle"]["seer"][8].mean == 0.25
     assert results.warnings() == []
+
+
+def test_pruned_and_streamed_runs_stand_beside_the_plain_one(checkpoint, tmp_path):
+    models = {"tiny": checkpoint("qwen2_5_vl")}
+    for way in ({}, {"prune_video": 0.5}, {"stream_after": 9}):
+        results = mrope.evaluate(models, tmp_path, **QUICK, **way)
+    assert list(results.models) == ["tiny", "tiny pruned 0.5", "tiny after 9 frames"]
+    firsts = [run.answers[0].log_likelihoods for run in results.runs if run.trial == 0 and not run.control]
+    assert len(set(map(tuple, firsts))) == 3
 
 
 def test_each_distinct_frame_is_encoded_once_for_all_models_with_that_tower(

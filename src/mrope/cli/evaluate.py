@@ -31,6 +31,10 @@ def evaluate(
     video: Annotated[
         list[str] | None, Option(metavar="PATH", help="Your footage: a file or a folder. May be repeated.")
     ] = None,
+    prune_video: Annotated[float, Option(metavar="SHARE", help="Drop this share of the video's tokens.")] = 0,
+    stream_after: Annotated[
+        int, Option(metavar="FRAMES", help="Show each video at the end of a stream, after so many frames.")
+    ] = 0,
     seed: Annotated[int, Option(help="Picks what is planted, and where.")] = 0,
     device: Device = None,
     dtype: Precision = None,
@@ -45,6 +49,7 @@ def evaluate(
     """
     lengths = numbers("--frames", frames, int)
     options = given(tasks=None if tasks is None else tasks.split(","), trials=trials, video=video)
+    options |= {"prune_video": prune_video, "stream_after": stream_after}
     from mrope.evaluation.evaluate import evaluate
 
     with resumable("Finished videos are saved", seconds_between_lines=10) as progress:

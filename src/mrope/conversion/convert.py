@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from mrope.analysis.bench import read_device
+from mrope.analysis.footage import find_files
 from mrope.conversion.distillation import Agreement, Distillation, trained_weights
 from mrope.conversion.examples import Example, make_examples
 from mrope.conversion.folder import Destination
 from mrope.conversion.samples import Answered, answer, draw_sample, spread_out
 from mrope.experiments.chat import Chat, find_checkpoint, read_dtype
-from mrope.experiments.footage import find_files
 from mrope.experiments.resuming import MAX_SEED, Progress
 from mrope.integrations.hf import tower
 from mrope.integrations.hf.loading import from_pretrained

@@ -6,9 +6,9 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
+from mrope.analysis.footage import Picture, sample_pictures
 from mrope.analysis.media import is_image_file
 from mrope.experiments.drawing import COLOURS, SHAPES, SIDE, as_frame, blank, draw_shape, landscape, write
-from mrope.experiments.footage import Picture, sample_pictures
 
 _LONGEST_SIDE = 2 * SIDE
 _FRAMES_OF_A_VIDEO = 16

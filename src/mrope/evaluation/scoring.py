@@ -2,29 +2,48 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from mrope.analysis.footage import Picture
 from mrope.evaluation.tasks import Question
-from mrope.experiments.chat import Chat, first_tokens
-from mrope.experiments.footage import Picture
+from mrope.experiments.chat import Chat
+from mrope.integrations.hf.inputs import cache_in, slice_tokens
+from mrope.integrations.hf.streaming import StreamingCache
+from mrope.integrations.hf.video_prompts import QUESTION
 
-_QUESTION = "QUESTION"
+
+class Seen(NamedTuple):
+    cache: Any
+    tail: str  # The chat from the video's end up to the answer, with `QUESTION` in it.
 
 
 @torch.no_grad()
-def log_likelihoods(chat: Chat, video: Sequence[Picture], questions: Sequence[Question]) -> list[list[float]]:
-    """For each question, the log-probability of each option as the answer's next words."""
-    inputs = chat.encode(_QUESTION, frames=video)
+def prefill(chat: Chat, video: Sequence[Picture]) -> Seen:
+    inputs = chat.encode(QUESTION, frames=video)
     end = chat.end_of_pictures(inputs["input_ids"])
-    template = chat.tokenizer.decode(inputs["input_ids"][0, end:], clean_up_tokenization_spaces=False)
-    if not template[-1].isspace():
-        template += " "
-    outputs = chat.model(**first_tokens(inputs, end), use_cache=True, logits_to_keep=1)
-    cache = outputs.get("cache") or outputs["past_key_values"]
+    tail = chat.tokenizer.decode(inputs["input_ids"][0, end:], clean_up_tokenization_spaces=False)
+    outputs = chat.model(**slice_tokens(inputs, 0, end), use_cache=True, logits_to_keep=1)
+    return Seen(cache_in(outputs), tail)
+
+
+def stream(chat: Chat, cache: StreamingCache, video: Sequence[Picture]) -> Seen:
+    """Go on with `video` in a copy of `cache`."""
+    cache = copy.deepcopy(cache)
+    pictures = chat.timed_pictures(video, cache.watched.count if cache.watched else 0)
+    for _ in cache.watch(chat.model, chat.processor, pictures):
+        pass
+    assert cache.watched is not None
+    return Seen(cache, cache.watched.tail)
+
+
+@torch.no_grad()
+def log_likelihoods(chat: Chat, seen: Seen, questions: Sequence[Question]) -> list[list[float]]:
+    """For each question, the log-probability of each option as the answer's next words."""
+    tail = seen.tail if seen.tail[-1].isspace() else seen.tail + " "
     return [
-        _score(chat, cache, template.replace(_QUESTION, each.text) + each.lead, each.options)
+        _score(chat, seen.cache, tail.replace(QUESTION, each.text) + each.lead, each.options)
         for each in questions
     ]
 

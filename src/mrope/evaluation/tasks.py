@@ -10,8 +10,8 @@ from functools import cache
 from random import Random
 from typing import NamedTuple
 
+from mrope.analysis.footage import Picture
 from mrope.experiments.drawing import blank, landscape, write
-from mrope.experiments.footage import Picture
 
 BALANCED_TRIALS = 4
 MIN_FRAMES = 8

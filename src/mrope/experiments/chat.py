@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from mrope.analysis.footage import Picture
 from mrope.analysis.formatting import format_error
-from mrope.experiments.footage import Picture
+from mrope.integrations.hf import video_prompts
 from mrope.integrations.hf.loading import from_pretrained
 from mrope.integrations.hf.tower import digest_tensors
 from mrope.schemes import load
@@ -85,16 +85,14 @@ class Chat:
         images = [] if image is None else [image]
         options: dict[str, Any] = {}
         if frames and self.takes_video:
-            options = self._video_options(frames)
+            times, pictures = zip(*self.timed_pictures(frames), strict=True)
+            options = video_prompts.video_arguments(pictures, times, len(frames))
         elif images := images or list(frames):
             options = {"images": [images], **self._without_enlarging(images)}
         parts = [{"type": "image"}] * len(images) + [{"type": "video"}] * ("videos" in options)
         content = [*parts, {"type": "text", "text": question}] if self.takes_images else question
-        text = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
-        )
-        inputs = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **options)
-        return {key: x.to(self.model.device) for key, x in inputs.items() if isinstance(x, Tensor)}
+        inputs = video_prompts.encode_chat(self.processor, content, **options)
+        return {key: x.to(self.model.device) for key, x in inputs.items()}
 
     def digest(self) -> str:
         """It changes with the weights and with the scheme, and not with the scheme's file format."""
@@ -114,15 +112,10 @@ class Chat:
         places = torch.isin(input_ids[0], input_ids.new_tensor(tokens)).nonzero()
         return int(places[-1]) + 2 if len(places) else 0
 
-    def _video_options(self, frames: Sequence[Picture]) -> dict[str, Any]:
-        # A tower that takes frames in pairs would blend two pictures into one, so each is shown twice.
-        rate = getattr(self.processor.video_processor, "temporal_patch_size", 1)
-        count = rate * len(frames)
-        timing = require_transformers().video_utils.VideoMetadata(
-            total_num_frames=count, fps=rate, duration=len(frames), frames_indices=list(range(count))
-        )
-        video = np.stack([np.asarray(frame) for frame in frames for _ in range(rate)])
-        return {"videos": [video], "video_metadata": [timing], "do_sample_frames": False}
+    def timed_pictures(self, frames: Sequence[Picture], first: int = 0) -> list[tuple[float, Picture]]:
+        """A tower that takes pictures in pairs would blend two into one, so each is then shown twice."""
+        rate = video_prompts.pictures_per_frame(self.processor)
+        return [(second + n / rate, frame) for second, frame in enumerate(frames, first) for n in range(rate)]
 
     def _without_enlarging(self, images: Sequence[Picture]) -> dict[str, Any]:
         """SmolVLM's processor would blow any picture up to 17 tiles."""
@@ -138,10 +131,3 @@ def append_text(inputs: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
     more = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     more |= {key: torch.zeros_like(tokens) for key in inputs if key.endswith("token_type_ids")}
     return inputs | {key: torch.cat([inputs[key], more[key]], dim=1) for key in more}
-
-
-def first_tokens(inputs: dict[str, Any], count: int) -> dict[str, Any]:
-    by_token = [
-        key for key in inputs if key in ("input_ids", "attention_mask") or key.endswith("token_type_ids")
-    ]
-    return inputs | {key: inputs[key][:, :count] for key in by_token}

@@ -5,7 +5,7 @@ from random import Random
 
 from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
-from mrope.experiments.footage import Picture
+from mrope.analysis.footage import Picture
 
 SIDE = 512
 Point = tuple[float, float]

@@ -14,7 +14,7 @@ from mrope.integrations.hf import segment_attention
 from mrope.integrations.hf.fusion import Fusion
 from mrope.integrations.hf.overrides import Override, by_name, instance_method
 from mrope.integrations.hf.rotary_embedding import table_behind
-from mrope.integrations.hf.segments import Rows, Segments
+from mrope.integrations.hf.segments import Piece, Rows, Segments
 from mrope.rotary import Table
 
 # Before the renaming, `cache` meant a paged cache that attention only hands on.
@@ -151,7 +151,10 @@ def _attend_to_text(
     cache, extra = past_key_values, {}
     if _CACHE_IS_RENAMED:
         cache, extra = kwargs.pop("cache", cache), {"kwargs": kwargs}
-    if cache is not None and segments is not None and segments.rows is not None:
+    piece = None if segments is None else segments.piece
+    if piece is not None:
+        _make_room(cache, module.layer_idx, k, v, piece, extra)
+    elif cache is not None and segments is not None and segments.rows is not None:
         cache.update(_by_row(k, segments.rows), _by_row(v, segments.rows), module.layer_idx, **extra)
     elif cache is not None:
         k, v = cache.update(k, v, module.layer_idx, **extra)
@@ -161,6 +164,8 @@ def _attend_to_text(
         kwargs["sliding_window"] = module.sliding_window
     if segments is None:
         mixed, weights = _attention_function(module)(module, q, k, v, attention_mask, **kwargs)
+    elif piece is not None:
+        mixed, weights = _attend_in_cache(module, (q, k, v), piece, kwargs).view(by_head), None
     else:
         mixed, weights = _attend_to_segments(module, (q, k, v), segments, kwargs).view(by_head), None
     if gate is not None:
@@ -176,12 +181,42 @@ def _by_row(x: Tensor, rows: Rows) -> Tensor:
     return gathered.transpose(0, 1).masked_fill_(~rows.real.to(x.device)[:, None, :, None], 0)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _make_room(cache: Any, layer: int, k: Tensor, v: Tensor, piece: Piece, extra: dict[str, Any]) -> None:
+    """Once for all pieces, since a cache copies itself whenever it grows."""
+    if layer not in piece.stores:
+        rows, width = piece.batch_shape
+        zeros = (x.new_zeros(()).expand(rows, x.shape[1], width, x.shape[3]) for x in (k, v))
+        keys, values = cache.update(*zeros, layer, **extra)
+        piece.stores[layer] = keys.transpose(1, 2), values.transpose(1, 2)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend_in_cache(module: Any, qkv: Sequence[Tensor], piece: Piece, kwargs: dict[str, Any]) -> Tensor:
+    keys, values = piece.stores[module.layer_idx]
+    parts = (x[0].transpose(0, 1).split([span.length for span in piece.spans]) for x in qkv)
+    outputs = []
+    for span, q, k, v in zip(piece.spans, *parts, strict=True):
+        keys[span.own], values[span.own] = k.to(keys.dtype), v.to(values.dtype)
+        k, v = keys[span.keys], values[span.keys]
+        segments = Segments.continuing(len(q), len(k))
+        bounds = segments.varlen(q.device) if is_flash_attention_requested(module.config) else {}
+        outputs.append(_attend_by_token(module, q, k, v, segments, kwargs | bounds).reshape(q.shape))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
 def _attend_to_segments(
     module: Any, qkv: Sequence[Tensor], segments: Segments, kwargs: dict[str, Any]
 ) -> Tensor:
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in qkv)
-    if segments.shared is not None:
-        k, v = (x.index_select(0, segments.shared.key_index.to(x.device)) for x in (k, v))
+    if segments.shared is not None and (index := segments.shared.key_index) is not None:
+        k, v = (x.index_select(0, index.to(x.device)) for x in (k, v))
+    return _attend_by_token(module, q, k, v, segments, kwargs)
+
+
+def _attend_by_token(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, segments: Segments, kwargs: dict[str, Any]
+) -> Tensor:
     function, eager = _attention_function(module), None
     if is_flash_attention_requested(module.config):  # The bounds for its varlen call are in `kwargs`.
         mixed: Tensor = function(module, *(x[None].transpose(1, 2) for x in (q, k, v)), None, **kwargs)[0]

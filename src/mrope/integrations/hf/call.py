@@ -25,6 +25,8 @@ from mrope.integrations.hf.position_cache import Tokens
 from mrope.integrations.hf.segments import Segments
 from mrope.integrations.hf.state import Patch
 from mrope.integrations.hf.streaming import StreamingCache
+from mrope.integrations.hf.video_tokens import find_videos
+from mrope.positions.arrays import Array
 from mrope.positions.result import Positions
 
 
@@ -45,6 +47,7 @@ class Call:
     deltas: Tensor | None = None
     step_to: int = 0  # The cache's new length after a decoding step, whose token the record only counts.
     source: Source | None = None  # None for a call that is never deduplicated.
+    videos: tuple[Array, ...] = ()  # The tokens of those that are to be pruned.
 
 
 @dataclass
@@ -84,9 +87,14 @@ def repeat_rows(x: Tensor, rows: int, dim: int = 0) -> Tensor:
 
 def read_call(entrance: Any, decoder: Any, inputs: Inputs) -> Call:
     """Take all that says where tokens are out of `inputs`, and with it any media that the cache holds."""
-    patch = entrance._mrope
+    patch, given = entrance._mrope, inputs.get("positions")
     call = _place_call(patch, decoder, inputs)
     rows, width = tokens_in(inputs).shape[:2]
+    if patch.prune_video and entrance is not decoder and width > 1 and media.has_media(inputs):
+        grids = given.grids if isinstance(given, Generating) else {}
+        call = replace(call, videos=find_videos(inputs | grids, patch.scheme.rule, decoder.embed_tokens))
+        if call.videos and call.segments is not None:
+            raise ValueError("prune_video needs one sample in each row; got a packed row with video")
     if call.segments is not None or not rows or width < 2 or not patch.deduplicate:
         return call
     # Looking for shared tokens breaks a compiled graph, which a tower does anyway.

@@ -10,7 +10,7 @@ from transformers.utils.import_utils import is_tracing
 
 from mrope.integrations.hf import media, obstacles
 from mrope.integrations.hf.call import Source
-from mrope.integrations.hf.inputs import Inputs, keeps_cache, needs_gradient, tokens_in
+from mrope.integrations.hf.inputs import Inputs, cache_in, keeps_cache, needs_gradient, tokens_in
 from mrope.integrations.hf.prefixes import Distinct, find_distinct
 from mrope.integrations.hf.segments import Rows, Segments, Shared, no_mask
 from mrope.positions.arrays import Array
@@ -20,10 +20,11 @@ from mrope.rotary import internals
 _LEAST_SHARE_SAVED = 0.1
 # Without FlashAttention, a GPU waits for each segment's launch about as long as it computes so many tokens.
 GPU_TOKENS_PER_SEGMENT = 256
+_LONG_ROW = 2048  # From here on, the mask that one pad token brings costs more than the gathering.
 _COMPARED_AT_ONCE = 1024
 
 
-class _Batch(NamedTuple):
+class Batch(NamedTuple):
     """The decoder's inputs by token, with the rows laid end to end."""
 
     embeds: Tensor
@@ -37,29 +38,41 @@ class _Batch(NamedTuple):
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def deduplicate(decoder: Any, inputs: Inputs, source: Source) -> Inputs:
     """The inputs for one row of distinct tokens, with its `segments`, or else those for the whole batch."""
-    log, real = decoder._mrope.log, _read_mask(decoder, inputs, source)
+    log = decoder._mrope.log
+    real = obstacles.why_not_cache(cache_in(inputs)) or read_mask(decoder, inputs, source)
     if isinstance(real, str):
         log.latest_call = f"computed every token, because {real}"
         return inputs
-    if inputs.get("inputs_embeds") is None:
-        inputs = inputs | {"input_ids": None, "inputs_embeds": decoder.embed_tokens(inputs["input_ids"])}
-    batch = _flatten(inputs, source)
-    found, obstacle = _choose(decoder, batch, real, source)
+    inputs = embedded(decoder, inputs)
+    batch = flatten(inputs, source)
+    found, obstacle = choose(decoder, batch, real, source)
     because = "" if obstacle is None else f", because {obstacle}"
     if found is None:
         log.latest_call = f"computed every token{because}"
         return inputs
     unshared = f" and shared none{because}" if because else ""
     log.latest_call = f"computed {len(found.kept):,} of {real.size:,} tokens{unshared}"
-    return inputs | _gather(decoder, inputs, batch, found, real)
+    segments = _segments(found, real, batch.embeds.device)
+    bounds = segments.varlen(batch.embeds.device) if is_flash_attention_requested(decoder.config) else {}
+    return inputs | as_row(inputs, batch, found.kept, segments) | bounds
 
 
-def restore(outputs: Any, rows: Rows) -> Any:
-    """The decoder's outputs, as if it had run on every token of every row."""
-    index = rows.places.flatten()
+def embedded(decoder: Any, inputs: Inputs) -> Inputs:
+    if inputs.get("inputs_embeds") is not None:
+        return inputs
+    return inputs | {"input_ids": None, "inputs_embeds": decoder.embed_tokens(inputs["input_ids"])}
+
+
+def restore(outputs: Any, places: Tensor) -> Any:
+    """The decoder's outputs, as if it had run on every token. `places` tells which output each one gets."""
+    index = places.flatten()
 
     def by_row(x: Tensor | None) -> Tensor | None:
-        return None if x is None else x[0].index_select(0, index.to(x.device)).unflatten(0, rows.places.shape)
+        return (
+            None
+            if x is None
+            else x.flatten(0, 1).index_select(0, index.to(x.device)).unflatten(0, places.shape)
+        )
 
     last = outputs.last_hidden_state
     outputs["last_hidden_state"] = by_row(last)
@@ -75,17 +88,18 @@ def restore(outputs: Any, rows: Rows) -> Any:
     return outputs
 
 
-def _read_mask(decoder: Any, inputs: Inputs, source: Source) -> Array | str:
-    """Which tokens are no padding, or why this call must stay as it is."""
+def read_mask(decoder: Any, inputs: Inputs, source: Source, cached: int = 0) -> Array | str:
+    """Which of the cached and the new tokens are no padding, or why this call must stay as it is."""
     tokens, mask, ids = tokens_in(inputs), inputs.get("attention_mask"), inputs["position_ids"]
-    shape = tokens.shape[:2]
+    shape = len(tokens), cached + tokens.shape[1]
     if is_tracing(tokens) or internals.is_transformed():
         return "the call is traced or transformed"
     if tokens.device.type not in ("cpu", "cuda"):
         return f"the model is on {tokens.device.type}"
     if obstacle := obstacles.why_not_call(decoder, inputs) or obstacles.why_not_decoder(decoder):
         return obstacle
-    if any(x is not None and x.shape != shape for x in (mask, source.input_ids)):
+    expected = ((mask, shape), (source.input_ids, tokens.shape[:2]))
+    if any(x is not None and x.shape != own for x, own in expected):
         return "the mask or the token ids have another shape than the embeddings"
     if mask is None:
         if _has_jumps(ids) and not keeps_cache(decoder, inputs):
@@ -95,7 +109,8 @@ def _read_mask(decoder: Any, inputs: Inputs, source: Source) -> Array | str:
     real = mask != 0
     if (mask != real).any():
         return "the mask holds other values than 0 and 1"
-    if not real.all() and (obstacle := obstacles.why_not_padding(decoder, inputs, real)):
+    new = real[:, cached:]
+    if not new.all() and (obstacle := obstacles.why_not_padding(decoder, inputs, new)):
         return obstacle
     return real.numpy()  # type: ignore[no-any-return]
 
@@ -107,7 +122,7 @@ def _has_jumps(ids: Tensor | None) -> bool:
     return bool(((ids if ids.dim() == 2 else ids[0]).diff() != 1).any())
 
 
-def _flatten(inputs: Inputs, source: Source) -> _Batch:
+def flatten(inputs: Inputs, source: Source) -> Batch:
     embeds, ids = inputs["inputs_embeds"], inputs["position_ids"]
     rows, width = embeds.shape[:2]
     ids = torch.arange(width, device=embeds.device)[None] if ids is None else ids
@@ -119,10 +134,10 @@ def _flatten(inputs: Inputs, source: Source) -> _Batch:
     if deepstack:
         is_visual = inputs["visual_pos_masks"].reshape(rows * width, -1)[:, 0]
         slots = torch.where(is_visual, is_visual.cumsum(0) - 1, -1)
-    return _Batch(embeds.flatten(0, 1), ids, input_ids, types, deepstack, slots)
+    return Batch(embeds.flatten(0, 1), ids, input_ids, types, deepstack, slots)
 
 
-def _choose(decoder: Any, batch: _Batch, real: Array, source: Source) -> tuple[Distinct | None, str | None]:
+def choose(decoder: Any, batch: Batch, real: Array, source: Source) -> tuple[Distinct | None, str | None]:
     """The layout to run, if any, and what stands against a shorter one.
 
     The modules are scanned last, so that a batch with nothing to save does not pay for that.
@@ -140,15 +155,17 @@ def _choose(decoder: Any, batch: _Batch, real: Array, source: Source) -> tuple[D
     return found if _pays(decoder, found, batch) else None, obstacle
 
 
-def _pays(decoder: Any, found: Distinct, batch: _Batch) -> bool:
+def _pays(decoder: Any, found: Distinct, batch: Batch) -> bool:
     saved = found.places.size - len(found.kept)
+    if saved and found.places.shape[1] >= _LONG_ROW:
+        return True
     is_one_launch = is_flash_attention_requested(decoder.config) and not decoder._mrope.recurrent
     if batch.embeds.is_cuda and not is_one_launch and saved < GPU_TOKENS_PER_SEGMENT * len(found.lengths):
         return False
     return saved > 0 and saved >= _LEAST_SHARE_SAVED * found.places.size
 
 
-def _keys(batch: _Batch) -> Array:
+def _keys(batch: Batch) -> Array:
     """`[tokens, n]` integers that are equal for equal tokens. Two ids may have one embedding."""
     columns = [_checksums(batch.embeds), *batch.position_ids.double().view(torch.int64)]
     columns += [x for x in (batch.input_ids, batch.expert_types) if x is not None]
@@ -163,7 +180,7 @@ def _checksums(x: Tensor) -> Tensor:
     return x.detach().contiguous().view(torch.int32).sum(-1, dtype=torch.int32)
 
 
-def _why_not_shared(decoder: Any, batch: _Batch, source: Source) -> str | None:
+def _why_not_shared(decoder: Any, batch: Batch, source: Source) -> str | None:
     if obstacle := obstacles.why_not_shared(decoder):
         return obstacle
     if not torch.is_grad_enabled() or not needs_gradient([batch.embeds, batch.deepstack]):
@@ -175,7 +192,7 @@ def _why_not_shared(decoder: Any, batch: _Batch, source: Source) -> str | None:
     return obstacles.why_gradients_by_row(source.entrance, decoder)
 
 
-def _has_collapsed(decoder: Any, batch: _Batch) -> bool:
+def _has_collapsed(decoder: Any, batch: Batch) -> bool:
     """A projector that starts at zero gives other pixels the same features."""
     rule = decoder._mrope.scheme.rule
     if rule is None or batch.input_ids is None:
@@ -186,7 +203,7 @@ def _has_collapsed(decoder: Any, batch: _Batch) -> bool:
 
 
 @torch.no_grad()
-def _why_not_equal(batch: _Batch, found: Distinct, real: Array) -> str | None:
+def _why_not_equal(batch: Batch, found: Distinct, real: Array) -> str | None:
     """Checksums found the shared tokens, and here their values are compared."""
     tokens = np.flatnonzero(real)
     originals = found.kept[found.places.ravel()[tokens]]
@@ -206,13 +223,15 @@ def _why_not_equal(batch: _Batch, found: Distinct, real: Array) -> str | None:
     return "tokens with one checksum differ" if torch.stack(differences).any() else None
 
 
-def _gather(decoder: Any, inputs: Inputs, batch: _Batch, found: Distinct, real: Array) -> Inputs:
-    device, kept = batch.embeds.device, torch.from_numpy(found.kept)
+def as_row(inputs: Inputs, batch: Batch, tokens: Array, segments: Segments) -> Inputs:
+    """The arguments that change when the decoder runs on one row of these tokens."""
+    device = batch.embeds.device
+    kept = torch.from_numpy(tokens).to(device)
 
     def select(x: Tensor, dim: int = 0) -> Tensor:
         return x.index_select(dim, kept.to(x.device)).unsqueeze(dim)
 
-    segments, ids = _segments(found, real, device), select(batch.position_ids, 1)
+    ids = select(batch.position_ids, 1)
     is_flat = inputs["position_ids"] is None or inputs["position_ids"].dim() == 2
     row = {
         "inputs_embeds": select(batch.embeds),
@@ -228,8 +247,6 @@ def _gather(decoder: Any, inputs: Inputs, batch: _Batch, found: Distinct, real: 
         row["visual_pos_masks"] = select(inputs["visual_pos_masks"].flatten(0, 1))
         slots = slots[slots >= 0]
         row["deepstack_visual_embeds"] = [x.index_select(0, slots.to(x.device)) for x in batch.deepstack]
-    if is_flash_attention_requested(decoder.config):
-        row |= segments.varlen(device)
     return row
 
 

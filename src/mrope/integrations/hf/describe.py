@@ -12,7 +12,7 @@ from mrope.integrations.hf.state import find_decoder, patch_of
 from mrope.schemes import Scheme, load
 
 _PATHS = ("text attention", "vision attention", "qk norm", "packed attention")
-_SAVINGS = ("dropped padding", "shared prefixes", "equal frames")
+_SAVINGS = ("dropped padding", "shared prefixes", "equal frames", "prefill in pieces")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Description:
     differences: tuple[str, ...]  # From the scheme that `unpatch` goes back to.
     fast_paths: Mapping[str, FastPath]
     latest_call: str | None = None  # How many tokens of the latest batch were computed, and why no fewer.
+    prune_video: float = 0.0
 
     def __str__(self) -> str:
         scheme = "another than the model's own" if self.differences else "the model's own"
@@ -37,6 +38,10 @@ class Description:
         lines += [
             f"{name}: {'on' if path.on else f'off; {path.reason}'}" for name, path in self.fast_paths.items()
         ]
+        if self.prune_video:
+            lines.append(
+                f"pruned video: {self.prune_video:.0%} of its tokens are dropped, which changes results"
+            )
         if self.latest_call is not None:
             lines.append(f"latest call: {self.latest_call}")
         return "\n".join(lines)
@@ -53,6 +58,7 @@ def describe(model: nn.Module) -> Description:
     from mrope.integrations.hf.obstacles import (
         why_not_decoder,
         why_not_modules,
+        why_not_repeated,
         why_not_shared,
         why_not_tower,
     )
@@ -78,9 +84,12 @@ def describe(model: nn.Module) -> Description:
     whole = why_not_decoder(decoder) or why_not_modules(decoder)
     towers = towers_of(root)
     frames = next(filter(None, map(why_not_tower, towers)), None) if towers else "the model has no tower"
-    for name, reason in zip(_SAVINGS, (whole, whole or why_not_shared(decoder), frames), strict=True):
+    pieces = (
+        whole or why_not_repeated(decoder) or ("the model has a sliding window" if patch.window else None)
+    )
+    for name, reason in zip(_SAVINGS, (whole, whole or why_not_shared(decoder), frames, pieces), strict=True):
         paths[name] = FastPath(reason is None, reason or "")
-    return Description(True, patch.scheme, differences, paths, patch.log.latest_call)
+    return Description(True, patch.scheme, differences, paths, patch.log.latest_call, patch.prune_video)
 
 
 def _attention_obstacles(modules: dict[str, Any]) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """The forward pass of a patched model: its entrance reads the `Call`, and its decoder acts on it."""
 
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -7,16 +8,18 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from mrope.integrations.hf import position_cache
+from mrope.integrations.hf import pieces, position_cache, pruned_cache
 from mrope.integrations.hf.attention import TextAttention, attention_modules, hands_arguments_on, why_masked
-from mrope.integrations.hf.call import Call, read_call
+from mrope.integrations.hf.call import Call, Source, read_call
 from mrope.integrations.hf.deduplication import deduplicate, restore
 from mrope.integrations.hf.inputs import Inputs, cache_in, tokens_in
 from mrope.integrations.hf.media_positions import Margins
 from mrope.integrations.hf.overrides import Override, by_name
+from mrope.integrations.hf.pruning import run_pruned
 from mrope.integrations.hf.rotary_embedding import as_counts
 from mrope.integrations.hf.segments import Segments, find_lengths, no_mask
 from mrope.integrations.hf.state import Patch
+from mrope.integrations.hf.streaming import StreamingCache
 from mrope.rotary import traced
 
 
@@ -64,25 +67,49 @@ class Decoder(Override):
         if call.segments is not None:
             _keep_samples_apart(self, inputs, call.segments)
         wants_tuple = inputs.get("return_dict", self.config.return_dict) is False
-        if call.source is not None:
-            inputs = deduplicate(self, inputs, call.source)
-        if self._mrope.has_grids and self._mrope.scheme.tile_side:
-            inputs["position_ids"] = as_counts(inputs["position_ids"])
-        try:
-            outputs = super().forward(**inputs)  # type: ignore[misc]
-        except BaseException:
-            position_cache.mark_interrupted(cache_in(inputs), len(self.layers))
-            raise
-        if call.source is not None and inputs.get("segments") is not None:
-            outputs = restore(outputs, inputs["segments"].rows)
-            outputs = outputs.to_tuple() if wants_tuple else outputs
+        cache, stock = cache_in(inputs), super().forward  # type: ignore[misc]
+        if isinstance(cache, StreamingCache):
+            inputs["position_ids"] = cache.in_stream_time(inputs["position_ids"])
+        if call.videos or pruned_cache.kept_in(cache):
+            outputs = run_pruned(partial(_run_layers, stock, self), self, inputs, call)
+        else:
+            outputs = _run_layers(stock, self, inputs, call.source)
+        if wants_tuple and not isinstance(outputs, tuple):
+            outputs = outputs.to_tuple()
         if call.step_to:
-            position_cache.count_step(cache_in(inputs), call.step_to)
+            position_cache.count_step(cache, call.step_to)
         elif call.tokens is not None:
             for output in outputs if isinstance(outputs, tuple) else outputs.values():
                 if isinstance(output, Cache):
                     position_cache.write(output, call.tokens, self._mrope.digest)
         return outputs
+
+
+def _run_layers(stock: Any, decoder: Any, inputs: Inputs, source: Source | None) -> Any:
+    try:
+        return _run_distinct(stock, decoder, inputs, source)
+    except BaseException:
+        position_cache.mark_interrupted(cache_in(inputs), len(decoder.layers))
+        raise
+
+
+def _run_distinct(stock: Any, decoder: Any, inputs: Inputs, source: Source | None) -> Any:
+    """Compute each distinct token once, and a long prefill in pieces."""
+    if source is None:
+        return _run_stock(stock, decoder, inputs)
+    if not torch.compiler.is_compiling() and pieces.is_long(inputs):
+        outputs = pieces.prefill(partial(_run_stock, stock, decoder), decoder, inputs, source)
+        if outputs is not None:
+            return outputs
+    inputs = deduplicate(decoder, inputs, source)
+    outputs = _run_stock(stock, decoder, inputs)
+    return outputs if inputs.get("segments") is None else restore(outputs, inputs["segments"].rows.places)
+
+
+def _run_stock(stock: Any, decoder: Any, inputs: Inputs) -> Any:
+    if decoder._mrope.scheme.tile_side and inputs["position_ids"] is not None:
+        inputs = inputs | {"position_ids": as_counts(inputs["position_ids"])}
+    return stock(**inputs)
 
 
 def _keep_samples_apart(decoder: Any, inputs: Inputs, segments: Segments) -> None:

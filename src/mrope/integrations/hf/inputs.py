@@ -23,6 +23,14 @@ def cache_in(inputs: Any) -> Any:
     return inputs.get("past_key_values") if cache is None else cache
 
 
+def slice_tokens(inputs: Inputs, begin: int, end: int) -> Inputs:
+    """A processor's output with only these tokens, and all its media."""
+    by_token = [
+        key for key in inputs if key in ("input_ids", "attention_mask") or key.endswith("token_type_ids")
+    ]
+    return inputs | {key: inputs[key][:, begin:end] for key in by_token}
+
+
 def keeps_cache(decoder: Any, inputs: Inputs) -> bool:
     if cache_in(inputs) is not None:
         return True

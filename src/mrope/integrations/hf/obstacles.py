@@ -1,20 +1,22 @@
 """Why a model must compute every token or frame: whatever could tell that it ran on the distinct ones."""
 
 from collections.abc import Iterator
+from functools import partial
 from inspect import isbuiltin
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache, DynamicLayer, StaticCache
 from transformers.utils.generic import is_flash_attention_requested
 
-from mrope.integrations.hf import head, media, position_cache
+from mrope.integrations.hf import head, media, position_cache, pruned_cache
 from mrope.integrations.hf.attention import why_not_ours
 from mrope.integrations.hf.inputs import Inputs, cache_in, keeps_cache
 from mrope.integrations.hf.overrides import instance_method, stock_class
 from mrope.integrations.hf.recurrent import Recurrent
 from mrope.integrations.hf.rotary_embedding import TextRotary, VisionRotary
+from mrope.integrations.hf.streaming import StreamingCache
 from mrope.rotary.internals import hooks_of, is_compiled_wrapper
 
 # Code from these packages treats each token by itself, except in attention and recurrent layers.
@@ -69,17 +71,38 @@ def why_not_modules(decoder: Any) -> str | None:
     return None
 
 
+def why_not_repeated(model: Any) -> str | None:
+    """Why the modules of a decoder or a tower must run once in each call, and not once for each piece."""
+    if _has_sharded_part(model):  # Ranks with different numbers of pieces would wait for each other.
+        return "the model is sharded"
+    return why_not_modules(model) if hasattr(model, "embed_tokens") else why_not_tower(model)
+
+
+def why_not_pieces(decoder: Any, inputs: Inputs) -> str | None:
+    """Why a long call must go through the decoder at once."""
+    cache = cache_in(inputs)
+    if torch.is_grad_enabled() or not keeps_cache(decoder, inputs):
+        return "the call has gradients, or no cache"
+    if any(_setting(decoder, inputs, name) for name in ("output_hidden_states", "output_router_logits")):
+        return "the call asks for the outputs of every layer"
+    if decoder._mrope.window or (cache is not None and not _keeps_keys_in_place(cache)):
+        return "the cache is not a plain DynamicCache"
+    return None
+
+
+def why_not_cache(cache: Any) -> str | None:
+    """Why one row of distinct tokens can't fill this cache."""
+    if cache is None:
+        return None
+    if type(cache) not in (DynamicCache, StaticCache) or _records_past(cache):
+        return f"the cache is not a plain DynamicCache or StaticCache, but a {type(cache).__name__}"
+    return "the cache holds tokens already" if position_cache.length_of(cache) else None
+
+
 def why_not_call(decoder: Any, inputs: Inputs) -> str | None:
     """What the arguments of a call ask for that one row can't give."""
-
-    def setting(name: str, default: bool = False) -> Any:
-        return inputs.get(name, getattr(decoder.config, name, default))
-
-    mask, cache = inputs.get("attention_mask"), cache_in(inputs)
-    if cache is not None and (type(cache) not in (DynamicCache, StaticCache) or _records_past(cache)):
-        return f"the cache is not a plain DynamicCache or StaticCache, but a {type(cache).__name__}"
-    if cache is not None and position_cache.length_of(cache):
-        return "the cache holds tokens already"
+    setting = partial(_setting, decoder, inputs)
+    mask = inputs.get("attention_mask")
     if mask is not None and (not isinstance(mask, Tensor) or mask.dim() != 2):
         return "the call has a mask that is built for attention"
     if setting("output_attentions"):
@@ -136,6 +159,17 @@ def why_not_tower(tower: Any) -> str | None:
         if _has_dropout(module):
             return f"the tower's {path} has dropout"
     return None
+
+
+def _setting(decoder: Any, inputs: Inputs, name: str, default: bool = False) -> Any:
+    return inputs.get(name, getattr(decoder.config, name, default))
+
+
+def _keeps_keys_in_place(cache: Any) -> bool:
+    """Whether the tensors that `update` returns are the ones that the cache goes on with."""
+    if type(cache) not in (DynamicCache, StreamingCache) or cache.offloading or _records_past(cache):
+        return False
+    return all(pruned_cache.stock_class(x) is DynamicLayer for x in cache.layers if hasattr(x, "keys"))
 
 
 def _why_not_module(module: nn.Module, name: str) -> str | None:

@@ -11,22 +11,28 @@ from mrope.integrations.hf.overrides import Override
 from mrope.integrations.hf.state import Patch, patch_of
 from mrope.schemes import Scheme, load
 from mrope.schemes.compatibility import check_fit
-from mrope.schemes.families import DECODERS, FAMILIES, TEXT_FAMILIES, THINKERS
+from mrope.schemes.families import DECODERS, FAMILIES, TEXT_FAMILIES, THINKERS, family_of
 from mrope.schemes.releases import require_transformers
+from mrope.spec.numbers import check_float
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model, scheme: Scheme | str | None = None, *, deduplicate: bool = True) -> Model:
+def patch(
+    model: Model, scheme: Scheme | str | None = None, *, deduplicate: bool = True, prune_video: float = 0.0
+) -> Model:
     """Put this one model on mrope's positions, angles and fused norm and rotation, and return it.
 
     It may be inside a wrapper such as PEFT's. Its weights and `state_dict` stay as they are. Without `scheme`
     it runs the one that its config describes, and the name of a variant stands for that variant of it.
     Another scheme is written into the config, so that checkpoints hold it. With `deduplicate`, what the rows
-    of a batch share is computed once.
+    of a batch share is computed once, and a long prefill runs in pieces. `prune_video` drops that share of
+    each video's tokens, which changes the results.
     """
     if not isinstance(deduplicate, bool):
         raise ValueError(f"deduplicate must be True or False; got {deduplicate!r:.80}")
+    if not 0 <= check_float("prune_video", prune_video) < 1:
+        raise ValueError(f"prune_video must be at least 0 and below 1; got {prune_video!r}")
     root = find_root(model)
     from mrope.integrations.hf.plan import find_parts, plan  # It imports transformers.
 
@@ -63,7 +69,10 @@ def patch(model: Model, scheme: Scheme | str | None = None, *, deduplicate: bool
         recurrent=bool(parts.recurrent_modules()),
         window=parts.decoder.config.sliding_window if is_sliding else None,
         deduplicate=deduplicate,
+        prune_video=float(prune_video),
     )
+    if prune_video:
+        _check_prunable(parts.head.config.model_type, state)
     changes = plan(parts, state)
     for module, (mixins, _) in changes.items():
         if not isinstance(module, Override):
@@ -143,6 +152,14 @@ def _check_family(root: Any) -> None:
             f"model must be of the type {', '.join([*TEXT_FAMILIES, *FAMILIES])}; "
             f"got {name!r} ({type(root).__name__})"
         )
+
+
+def _check_prunable(model_type: str, state: Patch) -> None:
+    family = family_of(model_type)
+    if family is None or not family.video:
+        raise ValueError(f"prune_video needs a model that takes video; got the type {model_type!r}")
+    if state.window:
+        raise ValueError("prune_video needs full attention; got a sliding window")
 
 
 def _check_module(model: object) -> None:

@@ -116,14 +116,14 @@ def check_known(known: Tensor) -> None:
 
 
 def length_of(cache: Any) -> int:
-    layer = _first_attention_layer(cache)
+    layer = first_attention_layer(cache)
     length = 0 if layer is None else layer.get_seq_length()
     return int(length) if isinstance(length, Tensor) else length
 
 
 def rows_of(cache: Any) -> int:
     """A quantized layer may hold none of its keys in the open. One row then stands for all."""
-    keys = _first_attention_layer(cache).keys
+    keys = first_attention_layer(cache).keys
     return len(keys) if keys.dim() == 4 else 1
 
 
@@ -137,7 +137,7 @@ def read(cache: Any, digest: str | None) -> Tokens | None:
             "the cache must hold the same tokens in every layer; got one whose last forward pass was "
             "interrupted. Fill a new cache"
         )
-    layer = _first_attention_layer(cache)
+    layer = first_attention_layer(cache)
     record: _Record | None = getattr(layer, _RECORD, None)
     if record is None:
         return _unseen(rows_of(cache), length, layer.keys.device)
@@ -155,7 +155,7 @@ def read(cache: Any, digest: str | None) -> Tokens | None:
 
 def write(cache: Any, tokens: Tokens, digest: str | None, steps: int = 0) -> None:
     """Record all the tokens that `cache` holds."""
-    layer = _first_attention_layer(cache)
+    layer = first_attention_layer(cache)
     if layer is None or tokens.next.shape[1] + steps != length_of(cache):  # A hook has compressed the cache.
         return
     setattr(layer, _RECORD, _Record(tokens, digest, layer.keys, _checksums(cache), steps))
@@ -167,7 +167,7 @@ def next_step(cache: Any, digest: str, rows: int, mask: Tensor | None) -> Tensor
 
     None if the call is anything else. After the forward pass, `count_step` takes the place of `write`.
     """
-    record: _Record | None = getattr(_first_attention_layer(cache), _RECORD, None)
+    record: _Record | None = getattr(first_attention_layer(cache), _RECORD, None)
     if record is None or record.digest != digest or getattr(cache.layers[0], _INTERRUPTED, None):
         return None
     tokens, length = record.tokens, length_of(cache)
@@ -183,7 +183,7 @@ def next_step(cache: Any, digest: str, rows: int, mask: Tensor | None) -> Tensor
 
 def count_step(cache: Any, length: int) -> None:
     """`length` is that of the cache with the new token."""
-    record: _Record = getattr(_first_attention_layer(cache), _RECORD)
+    record: _Record = getattr(first_attention_layer(cache), _RECORD)
     write(cache, record.tokens, record.digest, length - record.tokens.next.shape[1])
 
 
@@ -206,7 +206,7 @@ def is_complete(cache: Any) -> bool:
 def _is_unchanged(record: _Record, cache: Any) -> bool:
     """Whether the cache holds the recorded keys where they were, though it may have lost the last ones."""
     keys, lost = (
-        _first_attention_layer(cache).keys,
+        first_attention_layer(cache).keys,
         record.tokens.next.shape[1] + record.steps - length_of(cache),
     )
     if lost < 0 or (
@@ -216,7 +216,7 @@ def _is_unchanged(record: _Record, cache: Any) -> bool:
     return torch.equal(record.checksums[:, : max(record.checksums.shape[1] - lost, 0)], _checksums(cache))
 
 
-def _first_attention_layer(cache: Any) -> Any:
+def first_attention_layer(cache: Any) -> Any:
     for layer in cache.layers:
         if getattr(layer, "keys", None) is not None:
             return layer
@@ -232,7 +232,7 @@ def _checksums(cache: Any) -> Tensor:
     """The exact sum of the bits of each key's first head. A window holds only the last keys."""
     if getattr(cache, "offloading", False):  # The keys may be on their way between devices.
         torch.accelerator.synchronize()
-    keys: Tensor = _first_attention_layer(cache).keys
+    keys: Tensor = first_attention_layer(cache).keys
     if keys.dim() != 4:
         return keys.new_zeros(1, 0, dtype=torch.int32)
     return keys.detach()[:, 0, : length_of(cache)].view(torch.int32).sum(-1, dtype=torch.int32)
@@ -253,7 +253,7 @@ def _match_rows(tokens: Tokens, record: _Record, cache: Any) -> Tokens:
     hashes_before = _row_hashes(before[:, first - first_before :][:, :width]).to(device).expand(recorded_rows)
     hashes_now = _row_hashes(now[:, first - first_now :][:, :width]).to(device)
     matches = hashes_now[:, None] == hashes_before
-    if record.keys is _first_attention_layer(cache).keys and len(matches) == recorded_rows:
+    if record.keys is first_attention_layer(cache).keys and len(matches) == recorded_rows:
         # In the same tensor, a row whose keys are unchanged has not moved.
         stayed = matches & torch.eye(recorded_rows, dtype=torch.bool, device=device)
         matches = torch.where(stayed.any(1, keepdim=True), stayed, matches)

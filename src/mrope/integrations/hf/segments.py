@@ -20,7 +20,7 @@ class Shared(NamedTuple):
 
     key_lengths: tuple[int, ...]
     key_ids: Tensor  # Each key's segment.
-    key_index: Tensor  # Each key's place in the row.
+    key_index: Tensor | None  # Each key's place in the row.
 
 
 class Rows(NamedTuple):
@@ -30,6 +30,25 @@ class Rows(NamedTuple):
     real: Tensor
     prefix_ends: tuple[int, ...]  # For each segment, the place after its prefix's last token, or 0.
     ends: tuple[int, ...]  # The same for the last token of each row of the batch.
+
+
+Index = tuple[int, slice] | tuple[Tensor, Tensor]  # Rows and columns of a cache.
+
+
+class Span(NamedTuple):
+    """The tokens of a piece that belong to one row."""
+
+    length: int
+    own: Index
+    keys: Index  # All that they may see, in order. Their own come last.
+
+
+class Piece(NamedTuple):
+    """A part of a long prefill."""
+
+    spans: list[Span]
+    batch_shape: tuple[int, ...]  # Of the whole prefill.
+    stores: dict[int, tuple[Tensor, Tensor]]  # By layer, the cache's keys and values with tokens first.
 
 
 @dataclass(frozen=True)
@@ -42,11 +61,18 @@ class Segments:
     unmasked: bool = False  # The decoder's mask does not keep the samples apart, so attention must.
     shared: Shared | None = None
     rows: Rows | None = None
+    piece: Piece | None = None
 
     @classmethod
     def of(cls, lengths: Sequence[int], placement: str | None = None) -> "Segments":
         lengths = tuple(length for length in lengths if length)
         return cls(lengths, torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths)), placement)
+
+    @classmethod
+    def continuing(cls, queries: int, keys: int) -> "Segments":
+        """One segment, for keys that are gathered already."""
+        own, whole = cls.of([queries]), cls.of([keys])
+        return cls(own.lengths, own.sample_ids, shared=Shared(whole.lengths, whole.sample_ids, None))
 
     def bounds(self) -> Tensor:
         return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
@@ -69,6 +95,7 @@ class Segments:
     def restrict(self, mask: Tensor | None, like: Tensor, window: int | None) -> Tensor:
         """`mask`, or a causal one, without the pairs of tokens from two samples, as an additive mask."""
         assert self.rows is None
+        assert self.piece is None
         ids = self.sample_ids.to(like.device).view(like.shape[:2])
         together = (ids[:, :, None] == ids[:, None])[:, None]
         if mask is None:

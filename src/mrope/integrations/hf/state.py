@@ -29,6 +29,7 @@ class Patch:
     recurrent: bool  # Some layers carry a state from token to token, so no mask can hide a token from them.
     window: int | None  # Of the layers with sliding attention.
     deduplicate: bool
+    prune_video: float
     log: Log = field(default_factory=Log, compare=False)
     has_grids: bool = field(init=False)  # Images and video take other positions than text would.
     digest: str = field(init=False)  # Caches carry it, so that keys of two schemes are never mixed.

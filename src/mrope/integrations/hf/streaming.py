@@ -1,14 +1,16 @@
 """A cache for video without end: the prompt and the latest frames."""
 
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from mrope.integrations.hf import position_cache
+from mrope.integrations.hf import position_cache, pruned_cache, watching
 from mrope.integrations.hf.state import patch_of
+from mrope.integrations.hf.video_tokens import StreamHistory
 from mrope.positions.arrays import device_for
 from mrope.positions.limits import MAX_TOKENS
 from mrope.rotary import Rope
@@ -26,8 +28,9 @@ else:
 class StreamingCache(DynamicCache):
     """The cache of one stream on a patched model. It holds the prompt and the latest `frames` frames.
 
-    Call `start_frame` before each frame. What the model was fed before the first call is the prompt.
-    Give the model, or `generate`, only tokens that the cache has not seen.
+    `watch` feeds it a video, and `ask` asks about it. To feed it yourself, call `start_frame` before each
+    frame, and give the model, or `generate`, only tokens that the cache has not seen. What the model was fed
+    before the first frame is the prompt.
     """
 
     def __init__(self, model: nn.Module, frames: int) -> None:
@@ -53,18 +56,58 @@ class StreamingCache(DynamicCache):
             )
         self.frames = check_int("frames", frames, 1, MAX_TOKENS)
         self._rope, self._digest = Rope(scheme.text), patch.digest
-        self._frame_starts: deque[int] = deque()
-        self._prompt_keys: list[Tensor] = []
-        self._prompt_end = 0.0  # The first free position after the prompt, before it was ever moved.
+        self._forget_frames()
+
+    @property
+    def has_frames(self) -> bool:
+        return bool(self._frame_starts)
+
+    def watch(
+        self, model: Any, processor: Any, video: Any, *, fps: float = 2, longest_side: int = 512
+    ) -> Iterator[float]:
+        """Feed a video frame by frame, and yield the time in seconds after each.
+
+        `video` is a file, read at `fps` and shrunk to `longest_side`, or pairs of (seconds, picture).
+        """
+        patch = patch_of(model)
+        self.check_input(patch.digest if patch else "", 1, None)
+        assert patch is not None
+        scheme = patch.scheme
+        if getattr(processor, "video_processor", None) is None:
+            raise ValueError(f"processor must be one that takes video; got {type(processor).__name__}")
+        if scheme.layout and scheme.rule and scheme.rule.video_time != "timestamps":
+            raise ValueError(
+                f"watch needs this model's own layout to place frames in time; got {scheme.layout}"
+            )
+        if self.has_frames and self.watched is None:
+            raise ValueError("watch needs a cache without frames that were fed by hand; reset it first")
+        pairs = watching.read_pictures(video, fps, longest_side)
+        return watching.watch(self, getattr(model, "thinker", model), processor, scheme, pairs)
+
+    def ask(self, model: Any, processor: Any, question: str, **options: Any) -> str:
+        """Answer a question about the window, and forget both again. `options` are those of `generate`."""
+        return watching.ask(self, getattr(model, "thinker", model), processor, question, options)
 
     def start_frame(self) -> None:
         """Make what the model is fed next a new frame, and evict the oldest if the window is full."""
-        length = self.get_seq_length()
-        if self._frame_starts and self._frame_starts[-1] == length:
-            return
-        self._frame_starts.append(length)
-        if len(self._frame_starts) > self.frames:
-            self._evict_oldest()
+        if self._frame_steps:
+            raise ValueError("this stream's frames are placed in time, so only watch can add to them")
+        self._begin_frame()
+
+    def start_frame_at(self, step: float) -> float:
+        """Begin a frame of one long video at this t, and return how far it is from the oldest frame."""
+        if self._frame_starts and self._frame_starts[-1] == self.get_seq_length():
+            self._frame_steps.pop()
+        self._frame_steps.append(step)
+        self._begin_frame()
+        return step - self._frame_steps[0]
+
+    def in_stream_time(self, position_ids: Tensor) -> Tensor:
+        """Callers count t from the oldest frame in the window, and the keys from the stream's first."""
+        if not self._frame_steps or not self._frame_steps[0]:
+            return position_ids
+        t, h, w = position_ids.expand(3, -1, -1) if position_ids.dim() == 2 else position_ids[-3:]
+        return torch.stack([t + self._frame_steps[0], h, w])
 
     def check_input(self, digest: str, rows: int, mask: Tensor | None) -> None:
         """Refuse a batch or padding, since a mask could not follow the evictions, and another scheme."""
@@ -96,9 +139,24 @@ class StreamingCache(DynamicCache):
 
     def reset(self) -> None:
         """Forget the prompt and all frames."""
-        self.layers = [type(layer)() for layer in self.layers]
-        self._frame_starts.clear()
-        self._prompt_keys = []
+        self.layers = [pruned_cache.stock_class(layer)() for layer in self.layers]
+        self._forget_frames()
+
+    def _forget_frames(self) -> None:
+        self.watched: watching.Watched | None = None
+        self.history = StreamHistory(self.frames)
+        self._frame_starts: deque[int] = deque()
+        self._frame_steps: deque[float] = deque()  # Each frame's t, if they make one long video.
+        self._prompt_keys: list[Tensor] = []
+        self._prompt_end = 0.0  # The first free position after the prompt, before it was ever moved.
+
+    def _begin_frame(self) -> None:
+        length = self.get_seq_length()
+        if self._frame_starts and self._frame_starts[-1] == length:
+            return
+        self._frame_starts.append(length)
+        if len(self._frame_starts) > self.frames:
+            self._evict_oldest()
 
     @torch.no_grad()
     def _evict_oldest(self) -> None:
@@ -107,27 +165,42 @@ class StreamingCache(DynamicCache):
         The frames' keys are never touched, and the prompt's always move from their first copy: no rounding
         error builds up.
         """
-        layers: list[Any] = self.layers
         begin, end = self._frame_starts[0], self._frame_starts[1]
         tokens = position_cache.read(self, self._digest)
         assert tokens is not None
-        prompt_end, gap_end = (_next_after(tokens, length) for length in (begin, end))
+        prompt = tokens.map(lambda field: field[:, :begin])
+        if self._frame_steps:
+            self._frame_steps.popleft()
+            offsets = [self._frame_steps[0], 0, 0]
+            # Where text would go on has changed. The frame that follows tells it.
+            frames = tokens._replace(known=torch.zeros_like(tokens.known))
+        else:
+            prompt_end, gap_end = (_next_after(tokens, length) for length in (begin, end))
+            if not self._prompt_keys:
+                self._prompt_end = prompt_end
+            offsets = [gap_end - self._prompt_end] * 3
+            prompt, frames = prompt._replace(next=prompt.next + (gap_end - prompt_end)), tokens
+        self._remove_keys(begin, end, tokens.next.new_tensor(offsets))
+        position_cache.write(self, prompt.followed_by(frames.map(lambda field: field[:, end:])), self._digest)
+        self._frame_starts = deque(start - (end - begin) for start in self._frame_starts if start >= end)
+
+    def _remove_keys(self, begin: int, end: int, offsets: Tensor) -> None:
+        """Take these tokens out, and move those before them by `offsets` from where they first were."""
+        layers: list[Any] = self.layers
+        if kept := pruned_cache.kept_in(self):
+            columns, length = kept.up_to(self.get_seq_length())[0], self.get_seq_length() - (end - begin)
+            before, after = columns[columns < begin], columns[columns >= end] - (end - begin)
+            pruned_cache.write(self, torch.cat([before, after])[None], length)
+            begin, end = len(before), len(columns) - len(after)
         if not self._prompt_keys:
             self._prompt_keys = [layer.keys[:, :, :begin].clone() for layer in layers]
-            self._prompt_end = prompt_end
-        offset = torch.full(
-            (3, 1, begin), gap_end - self._prompt_end, dtype=tokens.next.dtype, device=tokens.next.device
-        )
+        offsets = offsets[:, None, None].expand(3, 1, begin)
         for layer, keys in zip(layers, self._prompt_keys, strict=True):
             moved = self._rope.shift(
-                keys, offset.to(device_for(keys.device, offset.dtype == torch.float64)), heads_first=True
+                keys, offsets.to(device_for(keys.device, offsets.dtype == torch.float64)), heads_first=True
             )
             layer.keys = torch.cat([moved, layer.keys[:, :, end:]], dim=2)
             layer.values = torch.cat([layer.values[:, :, :begin], layer.values[:, :, end:]], dim=2)
-        prompt = tokens.map(lambda field: field[:, :begin])
-        prompt = prompt._replace(next=prompt.next + (gap_end - prompt_end))
-        position_cache.write(self, prompt.followed_by(tokens.map(lambda field: field[:, end:])), self._digest)
-        self._frame_starts = deque(start - (end - begin) for start in self._frame_starts if start >= end)
 
 
 def _known_start(input_ids: Tensor) -> bytes:

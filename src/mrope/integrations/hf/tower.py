@@ -1,10 +1,11 @@
-"""Each distinct image, frame or tile goes through the vision tower once.
+"""Each distinct image, frame or tile goes through the vision tower once, and a long video in pieces.
 
 Every tower attends within one frame only, and places all frames alike, so a frame's features depend on its
 own pixels alone.
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,11 +15,14 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.import_utils import is_tracing
 
-from mrope.integrations.hf.obstacles import why_not_tower
+from mrope.integrations.hf.obstacles import why_not_repeated, why_not_tower
 from mrope.integrations.hf.overrides import Override, by_name
 from mrope.integrations.hf.state import TowerSettings
 from mrope.rotary.internals import is_transformed
 
+# Enough to keep the matrix products at full speed.
+PATCHES = {"cpu": 8192, "cuda": 32_768}
+_VALUES_IN_A_PATCH = 3 * 16**2  # Near enough, for towers that cut their own.
 _GRIDS, _PATCH_MASK = "grid_thw", "patch_attention_mask"
 _SAMPLED_VALUES = 1024
 _MOST_COMPARED = 8  # Or many frames that differ only in a corner would take quadratic time.
@@ -30,6 +34,10 @@ class _Frame(NamedTuple):
     pixels: Tensor
     sides: tuple[int, ...]  # Its grid, if the tower takes patches.
     mask: Tensor | None
+
+    @property
+    def patches(self) -> int:
+        return len(self.pixels) if self.sides else self.pixels.numel() // _VALUES_IN_A_PATCH
 
 
 class DistinctFrames(Override):
@@ -43,11 +51,14 @@ class DistinctFrames(Override):
         inputs, name = by_name(self, args, dict(kwargs)), self._arguments[0]
         frames = _split_frames(self, inputs)
         if settings.remembered is not None and frames:
-            return _encode(stock, inputs, name, frames, list(map(_digest, frames)), settings.remembered)
+            return _encode_remembering(stock, inputs, name, frames, settings.remembered)
         keys = _first_equal(frames)
+        if len(_cut(dict(zip(keys, frames, strict=True)))) > 1 and not why_not_repeated(self):
+            return _encode_in_pieces(stock, inputs, name, frames, keys)
         if len(set(keys)) == len(frames) or why_not_tower(self):
             return stock(*args, **kwargs)
-        return _encode(stock, inputs, name, frames, keys, {})
+        features = _encode(stock, inputs, name, dict(zip(keys, frames, strict=True)))
+        return _join_output([features[key] for key in keys])
 
 
 @contextmanager
@@ -125,24 +136,62 @@ def digest_tensors(tensors: Any) -> str:
     return digest.hexdigest()
 
 
+def _cut(frames: dict[Hashable, _Frame]) -> list[dict[Hashable, _Frame]]:
+    """With gradients, every piece's activations would be kept anyway."""
+    if torch.is_grad_enabled() or not frames:
+        return [frames] if frames else []
+    pieces: list[dict[Hashable, _Frame]] = []
+    room = 0
+    for key, frame in frames.items():
+        if frame.patches > room or not pieces:
+            pieces.append({})
+            room = PATCHES.get(frame.pixels.device.type, PATCHES["cpu"])
+        pieces[-1][key] = frame
+        room -= frame.patches
+    return pieces
+
+
 def _encode(
-    stock: Callable[..., Any],
-    inputs: dict[str, Any],
-    name: str,
-    frames: list[_Frame],
-    keys: Sequence[Hashable],
-    features: Features,
+    stock: Callable[..., Any], inputs: dict[str, Any], name: str, frames: dict[Hashable, _Frame]
+) -> Features:
+    pixels, sides, masks = zip(*frames.values(), strict=True)
+    own = {name: torch.cat(pixels)[None] if inputs[name].dim() == _ONE_ROW_DIMS else torch.cat(pixels)}
+    if inputs.get(_GRIDS) is not None:
+        own[_GRIDS] = inputs[_GRIDS].new_tensor(sides)
+    if inputs.get(_PATCH_MASK) is not None:
+        own[_PATCH_MASK] = torch.cat(masks)
+    return dict(zip(frames, _split_output(stock(**inputs | own), list(map(len, pixels))), strict=True))
+
+
+def _encode_remembering(
+    stock: Callable[..., Any], inputs: dict[str, Any], name: str, frames: list[_Frame], features: Features
 ) -> Any:
-    new = {key: frame for key, frame in zip(keys, frames, strict=True) if key not in features}
-    if new:
-        pixels, sides, masks = zip(*new.values(), strict=True)
-        inputs[name] = torch.cat(pixels)[None] if inputs[name].dim() == _ONE_ROW_DIMS else torch.cat(pixels)
-        if inputs.get(_GRIDS) is not None:
-            inputs[_GRIDS] = inputs[_GRIDS].new_tensor(sides)
-        if inputs.get(_PATCH_MASK) is not None:
-            inputs[_PATCH_MASK] = torch.cat(masks)
-        features.update(zip(new, _split_output(stock(**inputs), list(map(len, pixels))), strict=True))
+    keys = list(map(_digest, frames))
+    for piece in _cut({key: frame for key, frame in zip(keys, frames, strict=True) if key not in features}):
+        features.update(_encode(stock, inputs, name, piece))
     return _join_output([features[key] for key in keys])
+
+
+def _encode_in_pieces(
+    stock: Callable[..., Any], inputs: dict[str, Any], name: str, frames: list[_Frame], keys: list[int]
+) -> Any:
+    """Each piece's features go straight into the whole output. Joining them would hold all of them twice."""
+    sizes, whole = [len(frame.pixels) for frame in frames], None
+    slots: dict[Hashable, list[Any]] = defaultdict(list)
+    for piece in _cut(dict(zip(keys, frames, strict=True))):
+        for key, features in _encode(stock, inputs, name, piece).items():
+            if whole is None:
+                whole = _enlarged(features, sum(sizes), sizes[0])
+                for own, slot in zip(keys, _split_output(whole, sizes), strict=True):
+                    slots[own].append(slot)
+            for slot in slots[key]:
+                _map_outputs(Tensor.copy_, [slot, features])
+    return whole
+
+
+def _enlarged(output: Any, total: int, own: int) -> Any:
+    """Room for the output on `total` rows of pixels, from that on `own` rows."""
+    return _map_outputs(lambda x: x.new_empty(len(x) * total // own, *x.shape[1:]), [output])
 
 
 def _split_output(output: Any, sizes: list[int]) -> Sequence[Any]:
@@ -157,12 +206,17 @@ def _split_output(output: Any, sizes: list[int]) -> Sequence[Any]:
 
 
 def _join_output(parts: Sequence[Any]) -> Any:
-    if parts[0] is None:
+    return _map_outputs(lambda *tensors: torch.cat(tensors), parts)
+
+
+def _map_outputs(function: Callable[..., Tensor], outputs: Sequence[Any]) -> Any:
+    """Apply `function` to the tensors that stand at the same place in each output."""
+    if outputs[0] is None:
         return None
-    if isinstance(parts[0], Tensor):
-        return torch.cat(list(parts))
-    rows = (part.values() if isinstance(part, dict) else part for part in parts)
-    return _like(parts[0], [_join_output(column) for column in zip(*rows, strict=True)])
+    if isinstance(outputs[0], Tensor):
+        return function(*outputs)
+    rows = (each.values() if isinstance(each, dict) else each for each in outputs)
+    return _like(outputs[0], [_map_outputs(function, column) for column in zip(*rows, strict=True)])
 
 
 def _like(container: Any, values: list[Any]) -> Any:

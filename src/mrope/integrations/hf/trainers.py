@@ -153,5 +153,6 @@ def _load_on_scheme(create: Any, model_id: Any, *args: Any, **kwargs: Any) -> An
         kwargs = loading.with_stock_config(loading.find_class(model_id, document), document, kwargs)
     model = create(str(model_id), *args, **kwargs)
     if isinstance(model_id, _ModelId) and model_id.patch is not None:  # It saves the same work as the policy.
-        return patch(model, scheme, deduplicate=model_id.patch.deduplicate)
+        policy = model_id.patch
+        return patch(model, scheme, deduplicate=policy.deduplicate, prune_video=policy.prune_video)
     return model if scheme is None else patch(model, scheme)
