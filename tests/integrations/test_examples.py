@@ -107,10 +107,11 @@ def test_grpo_shares_its_prompts(run):
 
 
 @pytest.mark.hub
-def test_the_stream_stops_growing(run):
-    output = run("stream")
+def test_the_stream_stops_growing(run, checkpoint):
+    with common.video_file(None, seconds=12) as video:
+        output = run("stream", "--checkpoint", checkpoint("qwen2_5_vl"), "--video", video)
     held = [int(tokens) for tokens in re.findall(r"(\d+) tokens in the cache", output)]
-    assert len(held) == 9
+    assert len(held) == 6
     assert held[0] < held[3]
     assert set(held[3:]) == {held[3]}
-    assert output.count("Answer:") == 3
+    assert output.count("Answer:") == 2
