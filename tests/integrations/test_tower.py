@@ -29,7 +29,7 @@ def encoded(monkeypatch):
     """
 
     def watch(model):
-        layers = {torch.nn.Conv2d: "conv2d", torch.nn.Conv3d: "conv3d", torch.nn.Linear: "linear"}
+        layers = {torch.nn.Conv3d: "conv3d", torch.nn.Conv2d: "conv2d", torch.nn.Linear: "linear"}
         first = next(x for kind in layers for x in tower.towers_of(model)[0].modules() if type(x) is kind)
         counts, function = [], getattr(torch.nn.functional, layers[type(first)])
 
