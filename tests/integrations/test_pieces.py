@@ -3,11 +3,12 @@
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import DynamicCache
+from transformers import DynamicCache, StaticCache
 
 import mrope
 from examples import tiny
-from mrope.integrations.hf import deduplication, pieces, tower
+from mrope.integrations.hf import deduplication, pieces, segment_attention, tower
+from mrope.rotary import internals
 from tests.integrations.conversations import PAD, extended, inputs_of, is_recurrent, padded, turn
 from tests.integrations.groups import SERVED, count_distinct, counting, prompt_for, tree
 from tests.integrations.models import (
@@ -30,6 +31,7 @@ TOKENS = 7  # No frame has a multiple of it, so pieces end inside frames.
 def _small_pieces(monkeypatch):
     monkeypatch.setitem(pieces.TOKENS, DEVICE, TOKENS)
     monkeypatch.setitem(tower.PATCHES, DEVICE, 1)
+    monkeypatch.setattr(segment_attention, "_KEY_BLOCK", 16)
     with torch.no_grad():
         yield
 
@@ -106,6 +108,13 @@ def test_a_later_turn_is_cut_too(family):
     assert_same(actual[real], whole(**inputs).logits[:, begin:][real])
 
 
+def test_a_torch_without_the_private_kernel_takes_a_mask(monkeypatch):
+    assert internals.attention_with_sums is not None
+    monkeypatch.setattr(internals, "attention_with_sums", None)
+    inputs = inputs_of(stock(), [prompt_for(stock())])
+    assert_same(patched()(**inputs).logits, stock()(**inputs).logits)
+
+
 def test_beams_and_samples_equal_stock():
     inputs = inputs_of(stock(), padded([prompt_for(stock()), turn(stock(), 2, IMAGE, 3)]))
     assert_same_generation(*(generate(model, inputs, num_beams=2) for model in (patched(), stock())))
@@ -145,8 +154,6 @@ def test_it_stands_aside(case):
     if case == "hook":
         model.get_decoder().layers[0].register_forward_hook(lambda *_: None)
     if case == "static cache":
-        from transformers import StaticCache
-
         options["past_key_values"] = StaticCache(config=model.config, max_cache_len=128)
     with counting(model) as counts, torch.set_grad_enabled(case == "gradients"):
         logits = model(**inputs, **options).logits

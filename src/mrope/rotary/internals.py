@@ -128,6 +128,10 @@ def autograd_in_operator() -> Iterator[None]:
         yield
 
 
+# It also returns the log of each query's sum of weights, by which results on parts of the keys are joined.
+attention_with_sums = _find("torch", "_scaled_dot_product_flash_attention_for_cpu", None)
+
+
 def version_of(x: Tensor) -> float | None:
     """How often `x` was written in place, or None where nothing counts that. The fallback equals nothing."""
     if torch.compiler.is_compiling() or x.is_inference():

@@ -5,6 +5,7 @@ q, k and v are `[tokens, heads, width]`. A segment's queries are those of the la
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from mrope.rotary import internals
 
 # A masked call also scores the keys that it hides, so it takes only so many queries.
 _BLOCK = 1024
+_KEY_BLOCK = 4096
 Eager = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # The model's own, with heads first and a mask.
 
 
@@ -80,6 +82,8 @@ def _attend_to_batch(q: Tensor, k: Tensor, v: Tensor, *, options: Options, eager
             return _sdpa(q, k, v, None, options)
         if _has_causal_kernel(q):
             return _sdpa(q, k, v, causal_lower_right(queries, keys), options)
+        if _can_join_parts(q, options):
+            return _attend_by_parts(q, k, v, options.scale)
 
     outputs, end = [], keys - queries
     for block in q.split(_BLOCK, dim=2):
@@ -93,6 +97,25 @@ def _attend_to_batch(q: Tensor, k: Tensor, v: Tensor, *, options: Options, eager
 def _has_causal_kernel(q: Tensor) -> bool:
     """One for fewer queries than keys. The object that asks for it can't be made under a dispatch mode."""
     return q.is_cuda and q.dtype != torch.float64 and not internals.count_dispatch_modes()
+
+
+def _can_join_parts(q: Tensor, options: Options) -> bool:
+    """The sums that join the parts have no gradient."""
+    is_plain = q.is_cpu and not torch.is_grad_enabled() and not options.dropout
+    return is_plain and internals.attention_with_sums is not None
+
+
+def _attend_by_parts(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """The queries' own keys causally, and the earlier ones in blocks, so that no part needs a mask."""
+    earlier, attend = k.shape[2] - q.shape[2], partial(internals.attention_with_sums, q, scale=scale)
+    output, log_sums = attend(k[:, :, earlier:], v[:, :, earlier:], is_causal=True)
+    output = output.to(log_sums.dtype)
+    for keys, values in zip(*(x[:, :, :earlier].split(_KEY_BLOCK, dim=2) for x in (k, v)), strict=True):
+        part, own_sums = attend(keys, values)
+        output.lerp_(part.to(output.dtype), (own_sums - log_sums).sigmoid().unsqueeze(-1))
+        log_sums = torch.logaddexp(log_sums, own_sums)
+    result: Tensor = output.to(q.dtype).transpose(1, 2)
+    return result
 
 
 def _reversed_mask(queries: int, keys: int, window: int, like: Tensor) -> Tensor:
