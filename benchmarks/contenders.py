@@ -111,8 +111,8 @@ class Case(Workload):
         options = (1e-6, 1.0, "gemma") if self.gated else (1e-6, 0.0, "llama")
         return lambda q, k: rotate(norm(q, q_weight, *options), norm(k, k_weight, *options))
 
-    def copy(self):
-        """The floor: one `copy_` of as many bytes as q and k hold."""
+    def copy(self, operation=torch.Tensor.copy_):
+        """The floor: one `copy_`, or another such operation, on as many bytes as q and k hold."""
         buffers = [self.random(2, self.nbytes // self.cell.dtype.itemsize).unbind() for _ in self.inputs]
         turns = itertools.cycle(buffers)
-        return lambda: torch.Tensor.copy_(*next(turns))
+        return lambda: operation(*next(turns))

@@ -61,6 +61,8 @@ def contenders(cell):
     works = {name: case.work(getattr(case, name)()) for name in ("mrope", *PEERS)}
     if not cell.backward:
         works |= {"inplace": case.work(case.mrope(inplace=True)), "copy": case.copy()}
+        # In a graph, a large `copy_` is slower than a kernel that moves the same bytes.
+        works["negate"] = case.copy(lambda out, x: torch.neg(x, out=out))
     return works
 
 
@@ -91,10 +93,9 @@ def row(result):
             f"{times['mrope']:.1f}",
             " / ".join(f"{times[peer] / times['mrope']:.2f}" for peer in PEERS),
         ]
-    return [
-        *columns,
-        f"{times['copy'] / times['mrope']:.0%}" if "copy" in times and result["tokens"] > 64 else "",
-    ]
+    if "copy" not in times or result["tokens"] <= 64:
+        return [*columns, ""]
+    return [*columns, f"{min(times['copy'], times['negate']) / times['mrope']:.0%}"]
 
 
 def main():

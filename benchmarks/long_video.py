@@ -91,6 +91,7 @@ def main() -> None:
     for frames in options.frames:
         print(markdown_table(HEADER, compare(subject, subject.prompt(frames))), end="\n\n", flush=True)
     narrow = Narrow(options)
+    compare(narrow, narrow.prompt(2))
     rows = compare(narrow, with_one_pad(narrow.prompt(256)), pruned=False)
     print(f"With one pad token, on a narrow model\n\n{markdown_table(HEADER, rows)}")
 

@@ -30,7 +30,8 @@ def parse_options(description: str | None, *flags: tuple[str, str]) -> argparse.
 def build(options: argparse.Namespace) -> tuple[Any, Any]:
     """Stock and patched, on the same weights. The vocabulary is small, so the layers are what is timed."""
     shape = tiny.QWEN3_VL_2B | {"vision": tiny.QWEN3_VL_2B["vision"] | {"depth": options.layers}}
-    stock = tiny.model("qwen3_vl", num_hidden_layers=options.layers, **shape)
+    with options.device:
+        stock = tiny.model("qwen3_vl", num_hidden_layers=options.layers, **shape)
     stock.to(options.device, getattr(torch, options.dtype))
     kernel = mrope.Rope(mrope.load(stock.config).text).kernel(stock.lm_head.weight)
     on_gpu = options.device.type == "cuda"

@@ -25,14 +25,15 @@ class Qwen:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        self.stock = self.build().to(options.device, getattr(torch, options.dtype))
+        with options.device:
+            self.stock = self.build().to(options.device, getattr(torch, options.dtype))
         self.ours = mrope.patch(tiny.twin(self.stock))
 
     def build(self) -> Any:
         # The real tower has 24 blocks for 28 layers. With few layers its mergers weigh as much as a block.
-        shape = tiny.QWEN3_VL_2B | {
-            "vision": tiny.QWEN3_VL_2B["vision"] | {"depth": max(self.options.layers - 1, 1)}
-        }
+        depth = min(max(self.options.layers - 1, 1), 24)
+        tower = {"depth": depth, "deepstack_visual_indexes": [5, 11, 17] if depth == 24 else [0]}
+        shape = tiny.QWEN3_VL_2B | {"vision": tiny.QWEN3_VL_2B["vision"] | tower}
         vocabulary = len(self.processor.tokenizer)
         return tiny.model("qwen3_vl", num_hidden_layers=self.options.layers, vocab_size=vocabulary, **shape)
 

@@ -135,4 +135,4 @@ def test_each_way_to_close_a_cycle_is_seen(source):
 def test_every_public_name_is_in_the_reference():
     page = (Path(__file__).parents[1] / "docs" / "api.md").read_text("utf-8")
     listed = set(re.findall(r"`(\w+)[(`]", page))
-    assert [name for name in mrope.__all__ if name not in listed] == []
+    assert [name for name in dir(mrope) if name not in listed] == []

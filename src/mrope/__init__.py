@@ -69,11 +69,12 @@ _MODULES = {
     "verification.verify": ("verify", "verify_outputs", "write_probe"),
 }
 _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_MODULE_OF)
+# These two can't be loaded without `mrope[hf]`, and `import *` must work without it.
+__all__ = sorted(_MODULE_OF.keys() - {"convert", "evaluate"})
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_MODULE_OF)
 
 
 if not TYPE_CHECKING:

@@ -7,9 +7,11 @@ PLACING = {"compute_3d_position_ids", "get_vision_position_ids", "get_llm_pos_id
 
 
 @pytest.fixture(autouse=True)
-def _full_precision_convolutions(monkeypatch):
+def _full_precision_convolutions():
     """cuDNN's TF32 would make the tower's output depend on what else is in the batch."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with pytest.MonkeyPatch.context() as own:  # A test may undo the shared one.
+        own.setattr(torch.backends.cudnn, "allow_tf32", False)
+        yield
 
 
 @pytest.fixture(autouse=True)
