@@ -213,6 +213,11 @@ def test_patch_refuses(family, share, message):
     assert not mrope.describe(model).patched
 
 
+def test_a_part_of_a_patched_model_cannot_begin_to_prune():
+    with pytest.raises(ValueError, match="whole one that was patched"):
+        mrope.patch(pruning(share=0).model, prune_video=SHARE)
+
+
 def test_calls_that_cannot_be_pruned_are_refused():
     model = pruning()
     rows, refused = [with_video(model)], partial(pytest.raises, ValueError)

@@ -24,6 +24,7 @@ from hypothesis.stateful import (
 import mrope
 from examples import tiny
 from mrope.integrations import from_pretrained
+from mrope.integrations.hf import pieces
 from tests.integrations.conversations import (
     CACHES,
     Token,
@@ -82,10 +83,16 @@ class Conversations(RuleBasedStateMachine):
         super().__init__()
         self.family, self.counts, self.is_text = family, counts, family in tiny.TEXT_FAMILIES
         self.prefills, self.turns = {}, 0
+        self.piece_tokens = pieces.TOKENS[DEVICE]
         counts["sequences"] += 1
 
-    @initialize(data=st.data(), rows=st.integers(1, MOST_ROWS), side=SIDES)
-    def begin(self, data, rows, side):
+    def teardown(self):
+        pieces.TOKENS[DEVICE] = self.piece_tokens
+
+    @initialize(data=st.data(), rows=st.integers(1, MOST_ROWS), side=SIDES, in_pieces=st.booleans())
+    def begin(self, data, rows, side, in_pieces):
+        if in_pieces:
+            pieces.TOKENS[DEVICE] = 5
         self.scheme = data.draw(st.none() | st.sampled_from(["yarn", *(() if self.is_text else VARIANTS)]))
         self.model = built(self.family, self.scheme)
         self.is_recurrent = is_recurrent(self.model)

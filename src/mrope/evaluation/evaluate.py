@@ -27,7 +27,6 @@ from mrope.experiments.chat import Chat, find_checkpoint, read_dtype
 from mrope.experiments.drawing import SIDE, as_frame
 from mrope.experiments.resuming import MAX_SEED, Progress, add_to_folder
 from mrope.integrations.hf import tower
-from mrope.integrations.hf.patch import patch
 from mrope.integrations.hf.streaming import StreamingCache
 from mrope.schemes import load
 from mrope.schemes.files import FilePath
@@ -101,8 +100,7 @@ def evaluate(
     results, done = saved(Results(settings, {})), 0
     features: dict[str, tower.Features] = {}  # By tower, which a model shares with its conversions.
     for model, path in paths.items():
-        chat, name = Chat.open(path, settings.dtype, place), model + way
-        patch(chat.model, prune_video=prune_video)
+        chat, name = Chat.open(path, settings.dtype, place, prune_video), model + way
         show = _way_to_show(chat, footage, stream_after)
         results = saved(
             Results(settings, results.models | {name: chat.digest()}, results.runs if out is None else ())

@@ -12,6 +12,7 @@ from mrope.analysis.footage import Picture
 from mrope.analysis.formatting import format_error
 from mrope.integrations.hf import video_prompts
 from mrope.integrations.hf.loading import from_pretrained
+from mrope.integrations.hf.patch import patch
 from mrope.integrations.hf.tower import digest_tensors
 from mrope.schemes import load
 from mrope.schemes.families import family_of
@@ -56,10 +57,11 @@ class Chat:
     processor: Any
 
     @classmethod
-    def open(cls, path: str, dtype: str, device: torch.device) -> "Chat":
+    def open(cls, path: str, dtype: str, device: torch.device, prune_video: float = 0.0) -> "Chat":
         processor, model = open_processor(path), from_pretrained(path, dtype=DTYPES[dtype])
         if not getattr(processor, "chat_template", None):
             raise ValueError(f"{path!r} must have a chat template; got none")
+        patch(model, prune_video=prune_video)
         return cls(getattr(model, "thinker", model).to(device).eval(), processor)
 
     @property

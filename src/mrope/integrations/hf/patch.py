@@ -42,9 +42,9 @@ def patch(
     original = earlier.original_scheme if earlier else load(stock_config)
     wanted = _choose(scheme, current)
     if earlier and not _is_whole(root):
-        if wanted != earlier.scheme:
+        if wanted != earlier.scheme or prune_video not in (0, earlier.prune_video):
             raise ValueError(
-                "model must be the whole one that was patched for its scheme to change; got a part"
+                "model must be the whole one that was patched for its scheme or pruning to change; got a part"
             )
         return model
     if earlier is None and scheme is None:
