@@ -2,21 +2,32 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
-from examples.tiny_configs import MARKERS, TILE_SIDE, config, family_of, has_vision_experts, marker_keys
+from examples.tiny_configs import (
+    MARKERS,
+    TILE_SIDE,
+    config,
+    family_of,
+    has_row_ends,
+    has_vision_experts,
+    marker_keys,
+)
 from mrope.schemes import families
 
 VISION_FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")  # Those that `processor` suits.
 TEXT_FAMILIES = tuple(families.TEXT_FAMILIES)
+MARKER_FAMILIES = ("glm_image", "minicpmv4_7")  # Their inputs have other forms than `sample` makes.
 TILE_FAMILIES = tuple(name for name, row in families.FAMILIES.items() if row.tile_tokens)
 FAMILIES = TEXT_FAMILIES + tuple(
-    name for name in families.FAMILIES if name in transformers.CONFIG_MAPPING and name not in TILE_FAMILIES
+    name
+    for name in families.FAMILIES
+    if name in transformers.CONFIG_MAPPING and name not in TILE_FAMILIES + MARKER_FAMILIES
 )
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "labels")
@@ -37,16 +48,23 @@ class Audio(NamedTuple):
     tokens: int
 
 
-def model(family: str = "qwen3_vl", *, attention: str = "sdpa", seed: int = 0, **settings: Any) -> Any:
-    """A stock model in eval mode. `settings` are those of `config`.
-
-    At transformers' own initial scale attention is nearly uniform, and wrong positions would go unseen.
-    """
+def model(family: str = "qwen3_vl", *, attention: str | None = None, seed: int = 0, **settings: Any) -> Any:
+    """A stock model in eval mode, with SDPA if it can. `settings` are those of `config`."""
     is_text = family in TEXT_FAMILIES
     auto = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
+    built = randomized(
+        lambda: auto.from_config(config(family, **settings), attn_implementation=attention), seed
+    )
+    with torch.no_grad():  # Greedy decoding must never pick a marker.
+        built.lm_head.weight[_count_text_tokens(built.config) :] = 0
+    return built
+
+
+def randomized(build: Callable[[], Any], seed: int = 0) -> Any:
+    """At transformers' own initial scale attention is nearly uniform, and wrong positions would go unseen."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        built = auto.from_config(config(family, **settings), attn_implementation=attention)
+        built = build()
         for name, weight in built.named_parameters():
             if name.endswith("bias"):
                 weight.normal_(0, 0.1)
@@ -54,8 +72,6 @@ def model(family: str = "qwen3_vl", *, attention: str = "sdpa", seed: int = 0, *
                 weight.normal_(1 if weight.any() else 0, 0.2)  # Some norms add the 1 themselves.
             else:
                 weight.normal_(0, 1 if "embed_tokens" in name else weight[0].numel() ** -0.5)
-        # Greedy decoding must never pick a marker.
-        built.lm_head.weight[_count_text_tokens(built.config) :] = 0
     return built.eval()
 
 
@@ -153,7 +169,8 @@ def _image_or_video(
         if family.tower.flat_patches
         else (3, side, side)
     )
-    pixels, area = torch.randn(frames * height * width, *shape, generator=random), height * width // 4
+    pixels = torch.randn(frames * height * width, *shape, generator=random)
+    area = height // 2 * (width // 2 + has_row_ends(settings))
     image = _marked(settings, "image", [(settings.image_token_id, 1)] * area)
     if frames == 1:
         return image, {"pixel_values": pixels, "image_grid_thw": torch.tensor([grid])}

@@ -47,6 +47,15 @@ _DECODER_PARTS = {
     "indexer_head_dim": 32,
     "indexer_budget": 16,  # Tokens. Most prompts are longer, so attention is really sparse.
     "indexer_compress_ratio": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": _ROTARY_DIM,
+    "v_head_dim": 16,
+    "hc_mult": 2,
+    "index_n_heads": 16,
+    "index_head_dim": 32,
+    "index_topk": 16,
 }
 _TOWER = {
     "hidden_size": 48,
@@ -55,6 +64,7 @@ _TOWER = {
     "mlp_ratio": 2,
     "patch_size": 4,
     "image_size": 32,
+    "max_image_size": 32,
     "num_patches": 64,
     "num_position_embeddings": 64,
     "window_size": 16,
@@ -117,6 +127,10 @@ def marker_keys(config: Any) -> list[str]:
     return list(MARKERS)
 
 
+def has_row_ends(config: Any) -> bool:
+    return bool(config.model_type == "hy_v4_vl")
+
+
 def has_vision_experts(text_config: Any) -> bool:
     """Whether text and vision have experts of their own, each with their own width."""
     return isinstance(getattr(text_config, "moe_intermediate_size", None), list)
@@ -163,6 +177,13 @@ def _text_settings(decoder: Decoder, stock: Any, base: float, given: Settings) -
         time = pairs - 2 * side
         sections = [side, side, time] if decoder.allocation == "space_first" else [time, side, side]
         rope.setdefault("mrope_section", sections)
+    if decoder.by_layer_type and "layer_types" not in text:  # One layer rotates, and one does not.
+        types = (["sliding_attention", "full_attention"] * text["num_hidden_layers"])[
+            : text["num_hidden_layers"]
+        ]
+        text |= {"layer_types": types, "rope_parameters": dict.fromkeys(types) | {types[0]: rope}}
+    elif decoder.by_layer_type:
+        text["rope_parameters"] = {name: dict(rope) for name in text["layer_types"]}
     return text
 
 

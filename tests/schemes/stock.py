@@ -9,15 +9,20 @@ import torch
 import transformers
 from packaging.version import Version
 
-from examples.tiny_configs import rotary_share
+from examples.tiny import MARKER_FAMILIES
+from examples.tiny_configs import has_row_ends, rotary_share
 from mrope.schemes.families import FAMILIES
 
 POSITION = torch.tensor([1, 2, 3])
 OMNI = [name for name, row in FAMILIES.items() if row.has_audio]
 WITH_GRIDS = [name for name, row in FAMILIES.items() if not row.tile_tokens]
+WITHOUT_MARKERS = [name for name in WITH_GRIDS if name not in MARKER_FAMILIES]
 WHOLE_VIDEOS = [name for name, row in FAMILIES.items() if row.video_time != "timestamps"]
 # 5.17 lets text overlap a video's times, and rounds Qwen2.5-VL's seconds before it multiplies.
 WRONG_VIDEO_TIME = Version(transformers.__version__) < Version("5.27")
+CANVAS_TOKENS = dict(
+    zip(FAMILIES["minicpmv4_7"].defaults, range(20, 27), strict=False)
+)  # It has no defaults.
 _THINKER = {"vision_start_token_id": 151_652, "audio_config": {"encoder_layers": 1, "n_window": 50}}
 
 
@@ -34,6 +39,11 @@ def _repairs(decoder):
 def smallest_config(family, text=(), **settings):
     """A config.json that leaves to the class whatever it can."""
     own = copy.deepcopy({"text_config": _repairs(FAMILIES[family].decoder) | dict(text), **settings})
+    if FAMILIES[family].decoder.by_layer_type:
+        rope = {"rope_type": "default", "rope_theta": 5e4, **own["text_config"].get("rope_parameters", {})}
+        own["text_config"]["rope_parameters"] = {"full_attention": rope}
+    if family == "minicpmv4_7":
+        own = CANVAS_TOKENS | own
     if FAMILIES[family].tile_tokens:  # SmolVLM's default tile is no square of tokens.
         own["vision_config"] = {"image_size": 256, **own.get("vision_config", {})}
     return {"model_type": family, **({"thinker_config": _THINKER | own} if family in OMNI else own)}
@@ -53,7 +63,7 @@ def config_of(document):
 @cache
 def stock_model(family, **settings):
     """The model that has `get_rope_index`, without weights."""
-    layers = {"num_hidden_layers": 1, "pad_token_id": None}
+    layers = {"num_hidden_layers": 1, "pad_token_id": 0}
     config = config_of(document_of(family, layers, vision_config={"num_hidden_layers": 1}, **settings))
     with torch.device("meta"):
         if family in OMNI:
@@ -68,6 +78,15 @@ def rotary_class(model, *, vision):
         if kind.__name__.endswith("RotaryEmbedding") and ("Vision" in kind.__name__) == vision:
             return kind, sys.modules[kind.__module__]
     return None, None
+
+
+def tables_of(rotary, text_config, x, ids):
+    """The stock cos and sin, with each pair's angle at the channels of that pair."""
+    layer_type = ["full_attention"] * ("full_attention" in text_config.rope_parameters)
+    tables = rotary(text_config)(x, ids, *layer_type)
+    if hasattr(text_config, "qk_rope_head_dim"):
+        return [each.chunk(2, -1)[0].repeat_interleave(2, -1) for each in tables]
+    return tables
 
 
 def assert_same_angles(spec, cos, sin):
@@ -107,9 +126,10 @@ def _item_tokens(chance, item, family, config, media, soundtracks):
     """The (id, kind) of one item's tokens and markers."""
     opening, closing = (getattr(config, "vision_start_token_id", 12), 0), (13, 0)
     height, width = chance.sample(range(1, 6), 2)
+    area = height * (width + has_row_ends(config))
     if item == "image":
         media["image_grid_thw"].append([1, 2 * height, 2 * width])
-        return [opening, *[(config.image_token_id, 1)] * (height * width), closing]
+        return [opening, *[(config.image_token_id, 1)] * area, closing]
     if has_audio := item == "audio" or soundtracks:
         media["audio_tokens"].append(chance.choice([1, 7, 30, 120]))
         audio, listening = (
@@ -124,7 +144,7 @@ def _item_tokens(chance, item, family, config, media, soundtracks):
     marked = "video_start_token_id" in FAMILIES[family].defaults  # Its frames are image tokens.
     media["video_grid_thw"].append([frames * depth, 2 * height, 2 * width])
     media["seconds"].append(20 / chance.randint(2, 100))
-    frame = [(config.image_token_id if marked else config.video_token_id, 2)] * (height * width)
+    frame = [(config.image_token_id if marked else config.video_token_id, 2)] * area
     if has_audio:
         mixed = frame[1:] + frame * (frames - 1) + audio  # Only their numbers count, after the first.
         return [opening, (listening, 0), frame[0], *chance.sample(mixed, len(mixed)), closing, closing]

@@ -194,7 +194,7 @@ def test_text_presets(preset, base):
     assert mrope.load(preset) == mrope.Scheme(Spec.plain(128, base=base))
 
 
-@pytest.mark.parametrize("model_type", ["bert", "hunyuan_vl", "Qwen3", None, ["llama"]])
+@pytest.mark.parametrize("model_type", ["bert", "gemma3", "Qwen3", None, ["llama"]])
 def test_an_unknown_family_lists_the_known_ones(model_type):
     with pytest.raises(ValueError, match=r"model_type must be one of llama, .*qwen3_vl.*; got"):
         mrope.load({"model_type": model_type})
@@ -269,6 +269,8 @@ def test_rope_scaling_beside_the_text_config_as_qwen3_vls_readme_prints_it():
 def test_no_rotary_setting_outside_the_text_config_is_dropped(family, stray):
     if FAMILIES[family].tile_tokens and "mrope_section" in str(stray):
         pytest.skip("a 1D decoder would not read sections in their place either")
+    if FAMILIES[family].decoder.by_layer_type and "rope_theta" in stray:
+        pytest.skip("its text config must state a base, which prevails")
     for document in (document_of(family, **stray), document_of(family) | stray):
         place = "thinker_config.text_config" if family in OMNI else "text_config"
         with pytest.raises(ValueError, match=f"stand outside {place}, where transformers ignores them"):

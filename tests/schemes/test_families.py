@@ -10,10 +10,9 @@ import mrope
 from examples import tiny
 from mrope.schemes.configs import find_decoder
 from tests.schemes.stock import (
-    FAMILIES,
     OMNI,
     POSITION,
-    WITH_GRIDS,
+    WITHOUT_MARKERS,
     assert_same_angles,
     config_of,
     document_of,
@@ -21,6 +20,7 @@ from tests.schemes.stock import (
     rotary_class,
     stock_model,
     stock_positions,
+    tables_of,
 )
 
 
@@ -38,10 +38,14 @@ def assert_same_ids(scheme, model, batch, soundtracks=False):
 
 def assert_same_text_rotation(spec, model, ids):
     rotary, modeling = rotary_class(model, vision=False)
-    tables = rotary(model.config.text_config)
-    assert_same_angles(spec, *tables(torch.ones(1), POSITION.view(3, 1, 1)))
+    text = model.config.text_config
+    assert_same_angles(spec, *tables_of(rotary, text, torch.ones(1), POSITION.view(3, 1, 1)))
     q, k = torch.randn(2, ids.shape[1], 2, ids.shape[2], spec.head_dim)
-    expected = modeling.apply_rotary_pos_emb(q, k, *tables(q, ids))
+    if hasattr(text, "qk_rope_head_dim"):  # It writes the first channel of every pair, and then the second.
+        halves = modeling.apply_rotary_pos_emb_interleave(q, k, *rotary(text)(q, ids))
+        expected = tuple(torch.stack(x.chunk(2, -1), -1).flatten(-2) for x in halves)
+    else:
+        expected = modeling.apply_rotary_pos_emb(q, k, *tables_of(rotary, text, q, ids))
     # The error is that of transformers' float32 angles.
     rotated = mrope.Rope(spec)(q, k, ids, heads_first=True)
     torch.testing.assert_close(rotated, expected, rtol=0, atol=1e-6 * ids.max().item())
@@ -79,7 +83,7 @@ def assert_same_tower_rotation(scheme, model, grids):
     torch.testing.assert_close(mrope.Rope(scheme.vision)(q, k, ids), expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("family", WITH_GRIDS)
+@pytest.mark.parametrize("family", WITHOUT_MARKERS)
 def test_ids_and_rotation_equal_the_familys_own(family):
     model, scheme, chance = stock_model(family), mrope.load(document_of(family)), random.Random(family)
     assert mrope.load(config_of(document_of(family))) == scheme == mrope.load(model.config)
@@ -108,15 +112,15 @@ def test_audio_at_other_rates_and_token_ids(family, settings):
         assert_same_ids(scheme, model, batch, soundtracks)
 
 
-@pytest.mark.parametrize("family", [*tiny.TEXT_FAMILIES, *FAMILIES])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_rows_norm_and_gate_are_the_models_own(family):
-    if family not in tiny.FAMILIES:
-        pytest.skip(f"this transformers has no {family}")
     model = tiny.model(family)
     decoder, _ = find_decoder(model.config.to_dict())
     attention, text = model.get_decoder().layers[-1].self_attn, model.config.get_text_config()
     assert hasattr(attention, "q_norm") == decoder.qk_norm
-    assert attention.q_proj.out_features == text.num_attention_heads * text.head_dim * (1 + decoder.gated)
+    assert hasattr(attention, "q_proj") == (decoder.slice_key is None)
+    if decoder.slice_key is None:
+        assert attention.q_proj.out_features == text.num_attention_heads * text.head_dim * (1 + decoder.gated)
     media = [] if family in tiny.TEXT_FAMILIES else [(1, 4, 6)]
     assert model(**tiny.sample(model, 3, *media, 2)).logits.isfinite().all()
 

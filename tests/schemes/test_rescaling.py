@@ -19,6 +19,7 @@ from tests.schemes.stock import (
     document_of,
     rotary_class,
     stock_model,
+    tables_of,
 )
 
 ORIGINAL = "original_max_position_embeddings"
@@ -137,7 +138,7 @@ def test_transformers_rotates_by_the_stock_settings_as_the_scheme_does(family):
     text = config_of(document).get_text_config()
     text.rope_parameters = stock_settings(own.replace(text=spec), document)
     rotary, _ = rotary_class(stock_model(family), vision=False)
-    assert_same_angles(spec, *rotary(text)(torch.ones(1), POSITION[:, None, None]))
+    assert_same_angles(spec, *tables_of(rotary, text, torch.ones(1), POSITION[:, None, None]))
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,15 @@
 """Positions for the batch that a processor returns."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import torch
 
-from mrope.positions.arrays import Array, device_of, to_array, to_indices
+from mrope.positions.arrays import Array, device_of, to_array, to_indices, to_tensor
 from mrope.positions.blocks import Block, padding_block, text_block
+from mrope.positions.canvas import place_on_canvases
 from mrope.positions.cursor import follow_cursor
 from mrope.positions.kinds import AUDIO, IMAGE, TEXT, VIDEO, kinds_of_tokens
 from mrope.positions.layout import Layout
@@ -16,6 +18,7 @@ from mrope.positions.media import MediaQueue, TileQueue, VideoAudioQueue
 from mrope.positions.omni import follow_omni_cursor
 from mrope.positions.result import Positions
 from mrope.positions.rule import Rule
+from mrope.positions.targets import plan_targets, split_grids
 
 
 def batch_positions(
@@ -31,6 +34,15 @@ def batch_positions(
         raise ValueError(f"batch must be a mapping, such as a processor returns; got {type(batch).__name__}")
     if rule is not None and rule.tile_side and batch.get("input_ids") is not None:
         batch = {**batch, "mm_token_type_ids": None}  # These processors count a tile's markers as image.
+    if rule is not None and rule.reads_markers and batch.get("input_ids") is None:
+        raise ValueError(
+            f"batch must hold input_ids, in which this model's markers are; got the keys {list(batch)}"
+        )
+    if rule is not None and rule.image_markers:
+        batch = {
+            **batch,
+            "mm_token_type_ids": None,
+        }  # Only placeholders are typed, and not an image's own ids.
     tokens, are_kinds, device = _read_tokens(batch)
     rows, columns = tokens.shape
     mask = _read_mask(batch.get("attention_mask"), tokens)
@@ -39,16 +51,37 @@ def batch_positions(
     unit = "row" if packing is None else "sample"
 
     kinds = (tokens if are_kinds else kinds_of_tokens(tokens, rule, bounds)).ravel()
+    real = None if mask is None or np.count_nonzero(mask) == mask.size else mask != 0
+    targets = None
+    if rule is not None and rule.reads_markers:
+        input_ids, indices = _read_rows("input_ids", batch["input_ids"]).ravel(), _real_indices(mask, bounds)
+        if rule.canvas_markers:
+            placed = place_on_canvases(batch, input_ids, kinds, indices, rule, start, unit)
+            return placed.to_positions(rows, columns, device, real, packing)
+        sources, targets = split_grids(batch, [input_ids[own] for own in indices], rule, unit)
+        batch = {"image_grid_thw": sources}
     kinds, queues = _read_media(batch, kinds, rule, layout, truncated)
     samples = _match(kinds, None if mask is None else mask.ravel(), bounds, queues, unit)
     for queue in queues.values():
         queue.check_used_up(f"{unit} {len(samples) - 1}")
-    real = None if mask is None or np.count_nonzero(mask) == mask.size else mask != 0
     if rule is not None and rule.audio_token_id is not None and layout is None:
         placed = follow_omni_cursor(samples, start, rule, real)
     else:
         placed = follow_cursor(samples, start, axes, layout, rule is not None and rule.fractional)
-    return placed.to_positions(rows, columns, device, real, packing)
+    positions = placed.to_positions(rows, columns, device, real, packing)
+    if rule is None or targets is None or not any(targets) or packing is not None:
+        return positions
+    planned = plan_targets(targets, placed.nexts, rule, layout)
+    return replace(positions, planned=to_tensor(planned, positions.ids.device))
+
+
+def _real_indices(mask: Array | None, bounds: list[int]) -> list[Array]:
+    """Where each sample's tokens are in the flattened batch, without its padding."""
+    if mask is None:
+        return [np.arange(begin, end) for begin, end in pairwise(bounds)]
+    if (strays := mask[(mask != 0) & (mask != 1)]).size:
+        raise ValueError(f"attention_mask must hold 0 or 1; got {strays[0]}")
+    return [begin + np.flatnonzero(mask.ravel()[begin:end]) for begin, end in pairwise(bounds)]
 
 
 def _match(

@@ -43,6 +43,9 @@ class FrameTiming(NamedTuple):
         return times.astype(np.int64) if self.round_down else times
 
 
+BY_FRAME = FrameTiming(np.float32(1))
+
+
 @lru_cache(maxsize=_SMALL)
 def padding_block(tokens: int) -> Block:
     return Block(_ZEROS[:, :tokens], tokens, 0, PADDING)

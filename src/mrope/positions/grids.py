@@ -10,12 +10,12 @@ from mrope.positions.limits import MAX_SIDE, check_total
 from mrope.positions.rule import Rule
 
 
-def read_grids(name: str, value: object) -> list[list[int]]:
+def read_grids(name: str, value: object, sides: int = 3) -> list[list[int]]:
     grids = to_array(name, value)
     if not grids.size:
         return []
-    if grids.shape[1:] != (3,):
-        raise ValueError(f"{name} must have shape [items, 3]; got {list(grids.shape)}")
+    if grids.shape[1:] != (sides,):
+        raise ValueError(f"{name} must have shape [items, {sides}]; got {list(grids.shape)}")
     rows: list[list[int]] = grids.tolist()
     return rows
 

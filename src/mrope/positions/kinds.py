@@ -15,15 +15,26 @@ def kinds_of_tokens(ids: Array, rule: Rule | None, bounds: Sequence[int] = ()) -
     kinds = np.zeros(ids.shape, np.int8)
     if rule is None:
         return kinds
+    if rule.image_markers is not None:
+        kinds[_follows_opening(ids, rule.image_markers, bounds) & (ids != rule.image_markers[0])] = IMAGE
+        return kinds
     kinds[ids == rule.image_token_id] = IMAGE
     if rule.video_token_id is not None:
         kinds[ids == rule.video_token_id] = VIDEO
     if rule.audio_token_id is not None:
         kinds[ids == rule.audio_token_id] = AUDIO
-    if rule.video_markers is not None and (opens := ids == rule.video_markers[0]).any():
-        is_marker = opens | (ids == rule.video_markers[1])
-        # A sample that was cut short leaves its video open, and that must not reach the next one.
-        is_marker[:, [bound for bound in bounds if bound < ids.shape[1]]] = True
-        last_marker = np.maximum.accumulate(is_marker * np.arange(ids.shape[1]), axis=1)
-        kinds[np.take_along_axis(opens, last_marker, axis=1) & (kinds == IMAGE)] = VIDEO
+    if rule.video_markers is not None:
+        kinds[_follows_opening(ids, rule.video_markers, bounds) & (kinds == IMAGE)] = VIDEO
     return kinds
+
+
+def _follows_opening(ids: Array, markers: tuple[int, int], bounds: Sequence[int]) -> Array:
+    """Whether the latest marker up to each token is the opening one."""
+    opens: Array = ids == markers[0]
+    if not opens.any():
+        return opens
+    is_marker = opens | (ids == markers[1])
+    # A sample that was cut short leaves its item open, and that must not reach the next one.
+    is_marker[:, [bound for bound in bounds if bound < ids.shape[1]]] = True
+    last_marker = np.maximum.accumulate(is_marker * np.arange(ids.shape[1]), axis=1)
+    return np.take_along_axis(opens, last_marker, axis=1)

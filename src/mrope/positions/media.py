@@ -7,13 +7,12 @@ import numpy as np
 import torch
 
 from mrope.positions.arrays import Array, to_array
-from mrope.positions.blocks import AUDIO_RUN, SOUNDTRACK, Block, FrameTiming, item_block, text_block
+from mrope.positions.blocks import AUDIO_RUN, BY_FRAME, SOUNDTRACK, Block, FrameTiming, item_block, text_block
 from mrope.positions.grids import merged_sides, read_grids
 from mrope.positions.layout import Layout
 from mrope.positions.limits import check_duration
 from mrope.positions.rule import Rule
 
-_BY_FRAME = FrameTiming(np.float32(1))
 TRUNCATION_HINT = "; pass truncated=True if the sample was cut short on purpose"
 
 
@@ -27,7 +26,7 @@ class MediaQueue:
         key, is_video = f"{kind}_grid_thw", kind == "video"
         self.grids = [] if (grids := batch.get(key)) is None else read_grids(key, grids)
         self.temporal_merge_size = rule.temporal_merge_size if is_video else 1
-        self.by_frame = is_video and rule.video_time == "timestamps"
+        self.by_frame = is_video and rule.places_frames_alone
         self.rate = rule.tokens_per_second if is_video and (layout is None or layout.keeps_time) else None
         if self.rate is not None:
             self.seconds, self.time_type = _read_timing(rule.timing_key, batch.get(rule.timing_key))
@@ -83,13 +82,14 @@ class MediaQueue:
                 "pass the grid, or mm_token_type_ids with 0 for a placeholder that is only text"
             )
         frames, height, width = self.grids[self.index]
-        self.sides = merged_sides(frames, height, width, self.rule.merge_size, self.temporal_merge_size)
-        frames, height, width = self.sides
+        frames, height, width = merged_sides(
+            frames, height, width, self.rule.merge_size, self.temporal_merge_size
+        )
         if self.by_frame:
-            self.frames, self.frames_left = frames, frames - 1
-            self.sides, frames = (1, height, width), 1
-        self.tokens = frames * height * width
-        self.timing = _BY_FRAME if self.rate is None else self._frame_timing(self.rate)
+            self.frames, self.frames_left, frames = frames, frames - 1, 1
+        width += self.rule.row_ends
+        self.sides, self.tokens = (frames, height, width), frames * height * width
+        self.timing = BY_FRAME if self.rate is None else self._frame_timing(self.rate)
         self.block = None
 
     def _frame_timing(self, rate: float) -> FrameTiming:
@@ -123,7 +123,7 @@ class TileQueue(MediaQueue):
 
     def __init__(self, side: int, rule: Rule, layout: Layout | None, truncated: bool) -> None:
         super().__init__("tile", {}, rule, layout, truncated)
-        self.sides, self.tokens, self.timing = (1, side, side), side**2, _BY_FRAME
+        self.sides, self.tokens, self.timing = (1, side, side), side**2, BY_FRAME
 
     def _open_next(self, found: int, remaining: int) -> None:
         self.index += 1

@@ -26,6 +26,8 @@ class Positions:
     """bool `[batch, seq]`, false at padding; None without padding."""
     cu_seqlens: Tensor | None = None
     """int32 `[samples + 1]`: the bounds of packed samples; None unless packed."""
+    planned: Tensor | None = None
+    """`[axes, batch, n]`: the ids of the first generated tokens, if they form images; None for text."""
 
     def to(self, device: torch.device | str) -> "Positions":
         """All parts on `device`. Float64 positions that are sent to MPS go to the host instead."""
@@ -60,7 +62,7 @@ class Positions:
         }
 
     def window(self, begin: int, end: int) -> Tensor:
-        """The ids of columns `begin` up to `end`. Columns past the prompt hold generated text."""
+        """The ids of columns `begin` up to `end`. Columns past the prompt hold generated tokens."""
         begin = check_int("begin", begin, 0, MAX_POSITION)
         end = check_int("end", end, begin, begin + MAX_TOKENS // max(self.ids.shape[1], 1))
         axes, _, length = self.ids.shape
@@ -92,7 +94,8 @@ class Positions:
         check_total("the selected rows", len(wanted) * self.ids.shape[2])
         index = to_tensor(wanted, self.ids.device)
         mask = None if self.mask is None else self.mask[index]
-        return Positions(self.ids[:, index], self.next[index], self.deltas[index], mask)
+        planned = None if self.planned is None else self.planned[:, index]
+        return Positions(self.ids[:, index], self.next[index], self.deltas[index], mask, None, planned)
 
     def repeat(self, times: int) -> "Positions":
         """Each row `times` times in a row, as beam search lays them out."""
@@ -123,7 +126,8 @@ class Positions:
             cu_seqlens = _count_before(chosen, self.cu_seqlens).int()
             lengths = cu_seqlens.diff()
         padded = min(counts, default=0) < width
-        return Positions(ids, self.next, (self.next - lengths)[:, None], mask if padded else None, cu_seqlens)
+        deltas = (self.next - lengths)[:, None]
+        return Positions(ids, self.next, deltas, mask if padded else None, cu_seqlens, self.planned)
 
     def shard(self, rank: int, ranks: int, *, zigzag: bool = False) -> tuple[Tensor, Tensor]:
         """One rank's ids for context parallelism, and the columns that they came from.
@@ -154,7 +158,11 @@ class Positions:
 
     def _generated(self, steps: Tensor) -> Tensor:
         self._refuse_packed("reading past the prompt")
-        return self.next[:, None] + steps
+        if self.planned is None:
+            return self.next[:, None] + steps
+        # Text counts on from the last planned token.
+        index = steps.clamp(0, self.planned.shape[2] - 1).expand(*self.planned.shape[:2], -1)
+        return self.planned.gather(2, index) + (steps - index)
 
     def _refuse_packed(self, action: str) -> None:
         if self.cu_seqlens is not None:

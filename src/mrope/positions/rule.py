@@ -6,8 +6,15 @@ from typing import Literal, get_args
 from mrope.positions.limits import MAX_POSITION, MAX_SIDE, check_duration
 from mrope.spec.numbers import check_int, check_list
 
-VideoTime = Literal["frames", "seconds", "timestamps"]
+VideoTime = Literal["frames", "seconds", "timestamps", "images"]
 PatchOrder = Literal["blocks", "rows"]
+_MARKER_COUNTS = {"video_markers": 2, "image_markers": 2, "canvas_markers": 5}
+
+
+def canvas_merge_size(downsample_mode: object) -> int:
+    if downsample_mode not in ("4x", "16x"):
+        raise ValueError(f"downsample_mode must be '4x' or '16x'; got {downsample_mode!r:.80}")
+    return 2 if downsample_mode == "4x" else 4
 
 
 @dataclass(frozen=True)
@@ -15,7 +22,7 @@ class Rule:
     """One token stands for `merge_size` x `merge_size` patches, and `video_time` says what t counts.
 
     "frames": one step a frame. "seconds": `tokens_per_second` steps a second. "timestamps": each frame is
-    placed like an image, and the text between frames tells the time.
+    placed like an image, and the text between frames tells the time. "images": the same, without that text.
     """
 
     video_time: VideoTime
@@ -38,6 +45,12 @@ class Rule:
     """Frame times are not rounded, and positions are float32."""
     tile_side: int | None = None
     """Images and frames come as square tiles this many tokens wide, with no grids and no video token."""
+    row_ends: bool = False
+    """Each row of an image or a frame has one more token at its end, which is placed as a further column."""
+    image_markers: tuple[int, int] | None = None
+    """The two token ids between which any token is part of an image. The model generates images too."""
+    canvas_markers: tuple[int, int, int, int, int] | None = None
+    """A picture is a thumbnail and slices. These ids open and close the one and the others, and end a row."""
 
     def __post_init__(self) -> None:
         for name, known in (("video_time", VideoTime), ("patch_order", PatchOrder)):
@@ -52,12 +65,22 @@ class Rule:
                 raise ValueError(f"{name} needs video_time='seconds'; got {self.video_time!r}")
         self._read_tiles()
         self._read_tokens()
+        self._read_markers()
         self._read_audio()
 
     @property
     def timing_key(self) -> str:
         """The key under which the family's processor returns each video's seconds per frame."""
         return "second_per_grid_ts" if self.audio_token_id is None else "video_second_per_grid"
+
+    @property
+    def places_frames_alone(self) -> bool:
+        return self.video_time in ("timestamps", "images")
+
+    @property
+    def reads_markers(self) -> bool:
+        """Whether it needs the token ids around an image, and not only each token's kind."""
+        return bool(self.image_markers or self.canvas_markers)
 
     @property
     def picture_token_ids(self) -> list[int]:
@@ -80,19 +103,30 @@ class Rule:
             )
 
     def _read_tokens(self) -> None:
-        names = ["image_token_id"] + ["video_token_id"] * (self.tile_side is None)
+        has_video = self.video_token_id is not None or not (self.tile_side or self.image_markers)
+        names = ["image_token_id"] + ["video_token_id"] * has_video
         names += ["audio_token_id"] * (self.audio_token_id is not None)
         tokens = {name: check_int(name, getattr(self, name), 0, MAX_POSITION) for name in names}
         if len(set(tokens.values())) < len(tokens):
             raise ValueError(f"the token ids must differ; got {tokens}")
         vars(self).update(tokens)
-        if self.video_markers is not None:
-            markers = check_list("video_markers", self.video_markers, 2, 2)
-            vars(self).update(
-                video_markers=tuple(
-                    check_int("each of video_markers", each, 0, MAX_POSITION) for each in markers
+
+    def _read_markers(self) -> None:
+        for name, count in _MARKER_COUNTS.items():
+            if getattr(self, name) is not None:
+                markers = check_list(name, getattr(self, name), count, count)
+                vars(self)[name] = tuple(
+                    check_int(f"each of {name}", each, 0, MAX_POSITION) for each in markers
                 )
+        if not isinstance(self.row_ends, bool):
+            raise ValueError(f"row_ends must be True or False; got {self.row_ends!r}")
+        ways = [name for name in (*_MARKER_COUNTS, "tile_side", "row_ends") if getattr(self, name)]
+        if len(ways) > 1 or (self.reads_markers and self.audio_token_id is not None):
+            raise ValueError(
+                f"{ways[-1]} must be the rule's only special kind of media; got another beside it"
             )
+        if self.canvas_markers and self.video_time != "images":
+            raise ValueError(f"canvas_markers need video_time='images'; got {self.video_time!r}")
 
     def _read_audio(self) -> None:
         if not isinstance(self.fractional, bool):

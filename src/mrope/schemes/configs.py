@@ -11,6 +11,8 @@ from mrope.positions.rule import Rule
 from mrope.schemes.families import (
     DECODERS,
     FAMILIES,
+    INEXPRESSIBLE,
+    MODEL_TYPES,
     TEXT_FAMILIES,
     THINKERS,
     TOWERS,
@@ -33,6 +35,8 @@ _NOT_OF_A_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section")
 def read_config(config: Config) -> Scheme:
     decoder, path = find_decoder(config)
     *outer, section = accumulate(path, read_section, initial=config)
+    if decoder.by_layer_type:
+        section = _shared_by_layers(decoder, section)
     for level in outer:
         _check_nothing_dropped(decoder, level, section, ".".join(path))
     text = _text_spec(decoder, section)
@@ -74,8 +78,13 @@ def text_section(config: Config) -> Config:
 def _find_family(config: Config) -> Family | None:
     """None for a language model on its own."""
     name = config.get("model_type")
+    if isinstance(name, str) and (reason := INEXPRESSIBLE.get(name.removesuffix("_text"))):
+        raise ValueError(f"no scheme describes a {name} model: {reason}")
     if not isinstance(name, str) or name not in {*TEXT_FAMILIES, *DECODERS, *FAMILIES, *THINKERS}:
-        raise ValueError(f"model_type must be one of {', '.join([*TEXT_FAMILIES, *FAMILIES])}; got {name!r}")
+        raise ValueError(
+            f"model_type must be one of {', '.join(MODEL_TYPES)}; got {name!r}. For a model that is derived "
+            "from one of these, name that one: mrope.load(source, family=...)"
+        )
     return family_of(name)
 
 
@@ -94,19 +103,20 @@ def _rule(family: Family, tower: Tower, config: Config, vision: Config) -> Rule:
     for key, default in family.defaults.items():
         own[key] = config.get(key, config.get(family.old_names.get(key, key), default))
     markers = tuple(own[key] for key in ("video_start_token_id", "video_end_token_id") if key in own)
-    return Rule(
-        family.video_time,
-        read_count(own, "spatial_merge_size"),
-        own["image_token_id"],
-        own["video_token_id"],
-        own.get("position_id_per_seconds", own.get("tokens_per_second")),
-        temporal_merge_size=own.get("temporal_merge_size", 1),
-        patch_order=tower.patch_order,
-        video_markers=markers or None,
-        audio_token_id=own.get("audio_token_id"),
-        seconds_per_chunk=own.get("seconds_per_chunk"),
-        fractional=family.fractional,
-    )
+    fields = {
+        "merge_size": read_count(own, "spatial_merge_size"),
+        "image_token_id": own["image_token_id"],
+        "video_token_id": own.get("video_token_id"),
+        "tokens_per_second": own.get("position_id_per_seconds", own.get("tokens_per_second")),
+        "temporal_merge_size": own.get("temporal_merge_size", 1),
+        "patch_order": tower.patch_order,
+        "video_markers": markers or None,
+        "audio_token_id": own.get("audio_token_id"),
+        "seconds_per_chunk": own.get("seconds_per_chunk"),
+        "fractional": family.fractional,
+        **family.rule_fields(own),
+    }
+    return Rule(family.video_time, **fields)
 
 
 def _tile_rule(tokens: int, config: Config) -> Rule:
@@ -121,8 +131,33 @@ def _vision_spec(tower: Tower, vision: Config) -> Spec:
     return Spec.axial(read_head_dim(vision, tower.width_key, heads_key), base=rope["rope_theta"])
 
 
+def rope_by_layer_type(text: Config) -> dict[str, Config | None]:
+    """The rotary settings of each type of layer that the model has. None stands for no rotation."""
+    given, types = stated_rope(text), text.get("layer_types") or ["full_attention"]
+    if not isinstance(types, list | tuple) or not all(isinstance(name, str) for name in types):
+        raise ValueError(f"layer_types must be a list of names; got {types!r:.80}")
+    if missing := [name for name in types if name not in given]:
+        raise ValueError(
+            f"rope_parameters must have an entry for each layer type; got none for {missing[0]!r:.80}"
+        )
+    return {name: None if given[name] is None else read_section(given, name) for name in types}
+
+
+def _shared_by_layers(decoder: Decoder, text: Config) -> Config:
+    """The config with the one set of rotary settings that its rotating layers share."""
+    entries = [each for each in rope_by_layer_type(text).values() if each is not None]
+    flat = [{**text, "rope_scaling": None, "rope_parameters": each} for each in entries]
+    if not all("rope_theta" in stated_rope(each) for each in flat):  # The class has no default.
+        raise ValueError("the rope_parameters of each layer type must have a rope_theta; got some without")
+    if (count := len({_text_spec(decoder, each) for each in flat})) != 1:
+        raise ValueError(f"the layers that rotate must share one rotation; got {count} rotations")
+    return flat[0]
+
+
 def _text_spec(decoder: Decoder, section: Config) -> Spec:
     text = {**decoder.defaults, **section}
+    if decoder.slice_key:
+        text["head_dim"] = read_count(text, decoder.slice_key)
     unscaled = ("default",) if decoder.allocation == "plain" else _UNSCALED
     rope = read_rope(text, (*unscaled, *SCALINGS) if decoder.scalable else unscaled)
     head_dim = read_head_dim(text, "hidden_size", "num_attention_heads")

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from mrope.positions.rule import PatchOrder, VideoTime
+from mrope.positions.limits import MAX_POSITION
+from mrope.positions.rule import PatchOrder, VideoTime, canvas_merge_size
 from mrope.schemes.keys import Config, read_count, read_head_dim, read_section
 from mrope.spec import Pairing
+from mrope.spec.numbers import check_int
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class Decoder:
     scalable: bool = True
     qk_norm: bool = False
     gated: bool = False  # Each head of q lies beside a gate, and the gain of the QK norm is 1 + weight.
+    by_layer_type: bool = False  # Each type of layer has its own rotary settings, or null for no rotation.
+    # Latent attention rotates a slice of each head. The spec is that slice's, whose width is under this key.
+    slice_key: str | None = None
 
     def assuming(self, **defaults: object) -> "Decoder":
         return replace(self, defaults={**self.defaults, **defaults})
@@ -56,10 +61,20 @@ class Family:
     frame_pixels: tuple[int, int] | None = None  # The range that its processor forces on a video's frames.
     # For a 1D language model that gets pictures as square tiles: a tile's tokens, from the two configs.
     tile_tokens: Callable[[Config, Config], int] | None = None
+    # The fields of `Rule` that only this family sets, from its config.
+    rule_fields: Callable[[Config], Config] = lambda config: {}
 
     @property
     def has_audio(self) -> bool:
         return "audio_token_id" in self.defaults
+
+
+class Wrapper(NamedTuple):
+    """A model that adds a head, or a tower whose tokens count like text, to another that rotates."""
+
+    key: str  # Of the other model's config.
+    default_type: str
+    drops_grids: bool = False  # It merges the images itself, and the other model never sees their grids.
 
 
 def _sizes(hidden_size: int, heads: int, length: int, base: float, **more: object) -> Config:
@@ -92,6 +107,14 @@ _QWEN4 = Decoder(
 )
 _QWEN3_5 = _QWEN4.assuming(partial_rotary_factor=0.25)
 _GLM = Decoder(_sizes(4096, 32, 32_768, 1e4, mrope_section=(8, 12, 12)), "chunked", "adjacent", partial=True)
+_GLM46V = Family(
+    _GLM,
+    _tower(1536, 12),
+    "timestamps",
+    _glm_tokens(151_343, 151_361),
+    borrows=("text_config", "vision_config"),
+)
+_CANVAS_KEYS = ("image_start_id", "image_end_id", "slice_start_id", "slice_end_id", "newline_id")
 _QWEN_TOKENS = _tokens(151_655, 151_656)
 _QWEN3_5_TOKENS = _tokens(248_056, 248_057)
 _OMNI = {**_QWEN_TOKENS, "audio_token_id": 151_646, "position_id_per_seconds": 25}
@@ -116,6 +139,11 @@ def _tiled(decoder: str, tile_tokens: Callable[[Config, Config], int], **default
         borrows=("text_config",),
         tile_tokens=tile_tokens,
     )
+
+
+def _canvas_fields(config: Config) -> Config:
+    markers = [check_int(key, config[key], 0, MAX_POSITION) for key in _CANVAS_KEYS]
+    return {"merge_size": canvas_merge_size(config["downsample_mode"]), "canvas_markers": markers}
 
 
 def _from_baidu(config: Config) -> Config:
@@ -143,6 +171,7 @@ TEXT_FAMILIES = {
     "llama": Decoder(_sizes(4096, 32, 2048, 1e4)),
     "qwen2": Decoder(_sizes(4096, 32, 32_768, 1e4)),
     "qwen3": Decoder(_sizes(4096, 32, 32_768, 1e4, head_dim=128), qk_norm=True),
+    "qwen3_moe": Decoder(_sizes(2048, 32, 32_768, 1e4), qk_norm=True),
 }
 FAMILIES = {
     "qwen2_vl": Family(
@@ -186,13 +215,8 @@ FAMILIES = {
         _glm_tokens(151_363, 151_341),
         may_be_flat=True,
     ),
-    "glm46v": Family(
-        _GLM,
-        _tower(1536, 12),
-        "timestamps",
-        _glm_tokens(151_343, 151_361),
-        borrows=("text_config", "vision_config"),
-    ),
+    "glm46v": _GLM46V,
+    "glmga": _GLM46V,
     "glm_ocr": Family(
         _GLM.assuming(hidden_size=1024, num_attention_heads=16, max_position_embeddings=131_072),
         _tower(1024),
@@ -228,6 +252,41 @@ FAMILIES = {
         stamps_in_seconds=True,
     ),
     "cosmos3_omni": replace(_like_qwen3_vl(_QWEN3_VL, _QWEN_TOKENS), borrows=("text_config",)),
+    "cohere_compass": _like_qwen3_vl(
+        Decoder(_sizes(8192, 64, 8192, 1e4, mrope_section=(24, 20, 20)), "interleaved", by_layer_type=True),
+        _tokens(255_031, 255_032),
+    ),
+    "hy_v4_vl": Family(
+        Decoder(
+            _sizes(6144, 64, 262_144, 1e4, qk_rope_head_dim=64, mrope_section=(12, 10, 10)),
+            "interleaved",
+            "adjacent",
+            slice_key="qk_rope_head_dim",
+        ),
+        replace(_tower(1536), rotates=False),
+        "images",
+        _tokens(120_120, 120_124),
+        rule_fields=lambda config: {"row_ends": True},
+    ),
+    "glm_image": Family(
+        replace(_GLM, pairing="half").assuming(max_position_embeddings=131_072),
+        replace(_tower(1536, spatial_merge_size=1), rotates=False),
+        "frames",
+        {"image_token_id": 167_855, "image_start_token_id": 16_384, "image_end_token_id": 16_385},
+        video=False,
+        rule_fields=lambda config: {
+            "merge_size": 1,  # Its tokens are placed unmerged, whatever the tower's config says.
+            "image_markers": (config["image_start_token_id"], config["image_end_token_id"]),
+        },
+    ),
+    "minicpmv4_7": Family(
+        _QWEN3_5.assuming(hidden_size=4096),
+        replace(_tower(768, 12), rotates=False),
+        "images",
+        {**dict.fromkeys(("image_token_id", "video_token_id", *_CANVAS_KEYS)), "downsample_mode": "16x"},
+        borrows=("text_config",),
+        rule_fields=_canvas_fields,
+    ),
     "smolvlm": _tiled("llama", _shuffled_patches, image_token_id=128_257, scale_factor=2),
     "idefics3": replace(
         _tiled("llama", _shuffled_patches, image_token_id=128_257, scale_factor=2), video=False
@@ -239,22 +298,25 @@ FAMILIES = {
         image_seq_length=256,
     ),
 }
+WRAPPERS = {
+    "colqwen2": Wrapper("vlm_config", "qwen2_vl", drops_grids=True),
+    "jev": Wrapper("text_config", "qwen3_5_text"),
+    "minicpm_ocr": Wrapper("text_config", "qwen3_5_text"),
+    "minicpmv4_6": Wrapper("text_config", "qwen3_5_text"),
+}
+# The multi-axis model_types that no scheme describes, and why.
+INEXPRESSIBLE = {
+    "hunyuan_vl": "the two channels of a pair follow different axes, so what it applies is not a rotation",
+    "neomme": "its sliding and its full layers rotate differently, and a scheme holds one text rotation",
+}
 
 # The model_types of the configs inside a family's config.
 DECODERS = {f"{name}_text": row.decoder for name, row in FAMILIES.items() if not row.borrows}
 TOWERS = {f"{name}_vision": row.tower for name, row in FAMILIES.items() if not row.borrows}
 THINKERS = {f"{name}_thinker": row for name, row in FAMILIES.items() if row.has_audio}
+MODEL_TYPES = (*TEXT_FAMILIES, *FAMILIES, *WRAPPERS)  # Those of whole checkpoints.
 
 
 def family_of(model_type: str) -> Family | None:
     """None for a language model on its own."""
     return FAMILIES.get(model_type) or THINKERS.get(model_type)
-
-
-def respelled(config: Config) -> Config:
-    """The config under the model_type that transformers has for its family."""
-    given = config.get("model_type")
-    for name, row in FAMILIES.items():
-        if isinstance(given, str) and given in row.other_types:
-            return {**row.other_types[given](config), "model_type": name}
-    return config

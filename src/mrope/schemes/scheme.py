@@ -21,12 +21,13 @@ if TYPE_CHECKING:
     from mrope.positions.result import Positions
 
 
-def _add_tile_side(saved: dict[str, Any]) -> dict[str, Any]:
-    return {**saved, "rule": saved["rule"] and {**saved["rule"], "tile_side": None}}
+def _add_kinds_of_image(saved: dict[str, Any]) -> dict[str, Any]:
+    added = {"tile_side": None, "row_ends": False, "image_markers": None, "canvas_markers": None}
+    return {**saved, "rule": saved["rule"] and {**saved["rule"], **added}}
 
 
 # A new field of Spec, Rule, Layout or a scaling needs a new version, and a migration that adds it.
-FORMAT = Format("mrope-scheme", 3, {1: lambda saved: {**saved, "origin": None}, 2: _add_tile_side})
+FORMAT = Format("mrope-scheme", 3, {1: lambda saved: {**saved, "origin": None}, 2: _add_kinds_of_image})
 _PARTS: dict[str, Any] = {"text": Spec, "vision": Spec, "rule": Rule, "layout": Layout}
 _FLAT = Layout.flat()
 
@@ -48,8 +49,10 @@ class Scheme:
             part = getattr(self, name)
             if not isinstance(part, kind) and (part is not None or name == "text"):
                 raise ValueError(f"{name} must be a {kind.__name__}; got {part!r}")
-        if self.layout is not None:
-            self._require_rule("a layout")
+        if self.layout is not None and self._require_rule("a layout").canvas_markers:
+            raise ValueError(
+                f"layout must be None for a model that lays slices on a canvas; got {self.layout}"
+            )
 
     @property
     def tile_side(self) -> int | None:

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mrope.schemes.configs import read_config
-from mrope.schemes.families import Family, family_of, respelled
+from mrope.schemes.families import Family, family_of
+from mrope.schemes.gguf_metadata import is_gguf, read_gguf
 from mrope.schemes.keys import Config
 from mrope.schemes.presets import PRESETS, Preset
 from mrope.schemes.scheme import FORMAT, Scheme
+from mrope.schemes.spellings import as_family, check_family, respelled
 from mrope.schemes.stored import read_stored
 
 MAX_FILE_BYTES = 2**24
@@ -36,34 +38,40 @@ class Checkpoint:
         return family_of(str(self.config.get("model_type")))
 
 
-def load(source: object, *, revision: str | None = None) -> Scheme:
-    """The scheme of a preset, hub id, folder, JSON file, dict or transformers config.
+def load(source: object, *, revision: str | None = None, family: str | None = None) -> Scheme:
+    """The scheme of a preset, hub id, folder, JSON or GGUF file, dict or transformers config.
 
     `revision` is a branch, tag or commit of a hub id, which can also be written "owner/model@revision".
+    `family` is the model_type to read a config as, for a model that is derived from it under another name.
 
     >>> load("qwen3-vl").text.head_dim
     128
     """
-    return open_checkpoint(source, revision).scheme
+    return open_checkpoint(source, revision, family).scheme
 
 
-def open_checkpoint(source: object, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(source: object, revision: str | None = None, family: str | None = None) -> Checkpoint:
+    if family is not None:
+        check_family(family)
     if revision is not None and (not isinstance(revision, str) or not _REVISION.fullmatch(revision)):
         raise ValueError(f"revision must be the name of a branch, tag or commit; got {revision!r}")
     if isinstance(source, str | os.PathLike):
-        return _open_named(source, revision)
+        return _open_named(source, revision, family)
     if revision is not None:
         raise ValueError(f"a revision needs a hub id; got {type(source).__name__}")
-    if isinstance(source, Scheme):
+    if isinstance(source, Scheme) and family is None:
         return Checkpoint(source)
     document = source.to_dict() if hasattr(source, "to_dict") else source
     if not isinstance(document, Mapping):
         raise ValueError(
-            "source must be a preset, hub id, folder, JSON file, dict or transformers config; "
+            "source must be a preset, hub id, folder, JSON or GGUF file, dict or transformers config; "
             f"got {type(source).__name__}"
         )
-    document = respelled(document)
-    return Checkpoint(_read(document), {} if document.get("format") == FORMAT.name else document)
+    is_scheme = document.get("format") == FORMAT.name
+    if is_scheme and family is not None:
+        raise ValueError("a family needs a config; got a scheme")
+    document = respelled(document) if family is None else as_family(document, family)
+    return Checkpoint(_read(document), {} if is_scheme else document)
 
 
 def _read(document: Mapping[str, Any]) -> Scheme:
@@ -80,13 +88,15 @@ def file_on_disk(name: str) -> str | None:
     return path if os.path.isfile(path) else None
 
 
-def _open_named(source: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+def _open_named(source: str | os.PathLike[str], revision: str | None, family: str | None) -> Checkpoint:
     name = os.fspath(source)
     if (path := file_on_disk(name)) is not None:  # As in transformers, it has no revisions to choose from.
-        return replace(_open_file(path, name), home=os.path.dirname(os.path.abspath(path)))
+        return replace(_open_file(path, name, family), home=os.path.dirname(os.path.abspath(path)))
     if source in PRESETS:
         if revision is not None:
             raise ValueError(f"a revision needs a hub id; got the preset {name!r}")
+        if family is not None:
+            raise ValueError(f"a family needs a config; got the preset {name!r}")
         return replace(open_checkpoint(PRESETS[name].source), preset=PRESETS[name])
     if os.path.isdir(os.path.expanduser(name)):
         raise ValueError(f"the folder {name!r} has no {CONFIG_NAME}")
@@ -100,12 +110,14 @@ def _open_named(source: str | os.PathLike[str], revision: str | None) -> Checkpo
     if named and revision not in (None, named):
         raise ValueError(f"{name!r} names a revision already; got revision={revision!r} as well")
     revision = named or revision
-    return replace(_open_file(_download(hub_id, revision), name), home=hub_id, revision=revision)
+    return replace(_open_file(_download(hub_id, revision), name, family), home=hub_id, revision=revision)
 
 
-def _open_file(path: str, name: str) -> Checkpoint:
+def _open_file(path: str, name: str, family: str | None) -> Checkpoint:
     try:
-        return open_checkpoint(_parse(path))
+        if is_gguf(path):
+            return Checkpoint(*read_gguf(path, family))
+        return open_checkpoint(_parse(path), family=family)
     except RecursionError:
         raise ValueError(f"{name}: the JSON is nested too deeply") from None
     except ValueError as error:

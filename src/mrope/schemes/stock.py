@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mrope.schemes.configs import find_decoder, read_config
-from mrope.schemes.families import Decoder, respelled
-from mrope.schemes.keys import Config, read_section
+from mrope.schemes.configs import find_decoder, read_config, rope_by_layer_type, text_section
+from mrope.schemes.families import Decoder
+from mrope.schemes.keys import Config, read_section, stated_rope
 from mrope.schemes.scalings import write_scaling
 from mrope.schemes.scheme import Scheme
+from mrope.schemes.spellings import respelled
 from mrope.schemes.variants import sections_of
 from mrope.spec import Spec
 from mrope.spec.origin import find_origin
@@ -29,6 +30,13 @@ def stock_settings(scheme: Scheme, config: Config) -> dict[str, Any] | None:
         **_allocation_settings(decoder, scheme.text),
         **write_scaling(origin.scaling),
     }
+    text = text_section(config)
+    if decoder.slice_key and stated_rope(text).get("mscale_all_dim"):
+        return None  # Latent attention scales its scores by that key, and these settings would lose it.
+    if decoder.by_layer_type:
+        settings = {
+            name: None if own is None else {**settings} for name, own in rope_by_layer_type(text).items()
+        }
     try:
         return settings if read_config(_with_settings(config, path, settings)) == scheme else None
     except ValueError:  # The family refuses these sections or this scaling.

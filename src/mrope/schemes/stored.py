@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
+from mrope.schemes.families import WRAPPERS
+from mrope.schemes.keys import read_section
 from mrope.schemes.scheme import Scheme
 
 STORED_KEY = "mrope_scheme"
@@ -21,16 +23,23 @@ def read_stored(config: Mapping[str, Any]) -> Scheme | None:
     """Refuses rotary settings that were written in later: they would describe another scheme than this."""
     if config.get(STORED_KEY) is None:
         return None
-    scheme, inner = Scheme.from_dict(config[STORED_KEY]), config.get("thinker_config") or config
+    wrapper = WRAPPERS.get(str(config.get("model_type")))
+    scheme = Scheme.from_dict(config[STORED_KEY])
+    inner = read_section(config, wrapper.key if wrapper else "thinker_config") or config
     sections = [each for each in (config, inner, inner.get("text_config")) if isinstance(each, Mapping)]
     for section, key in product(sections, ("rope_parameters", "rope_scaling")):
-        if isinstance(settings := section.get(key), Mapping) and _is_edited(settings):
+        if isinstance(settings := section.get(key), Mapping) and any(map(_is_edited, rope_entries(settings))):
             raise ValueError(
                 f"{key} must be left as it was saved, since the config holds its scheme under {STORED_KEY}; "
                 f"got {settings!r:.120}. To add a scaling, load the model and call "
                 "mrope.patch(model, mrope.load(model.config).scaled(mrope.YaRN(...)))"
             )
     return scheme
+
+
+def rope_entries(settings: Mapping[str, Any]) -> list[Any]:
+    """The rotary settings of each layer type, where a family has such, or else the one set."""
+    return [each for each in settings.values() if isinstance(each, Mapping)] or [settings]
 
 
 def replace_by_notice(section: dict[str, Any], *keys: str) -> None:
