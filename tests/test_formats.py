@@ -57,7 +57,7 @@ ADDED = {
             "Dynamic": "factor original_length",
             "LongRoPE": "short_factors long_factors original_length amplitude",
         },
-        3: {"Rule": "tile_side"},
+        3: {"Rule": "tile_side row_ends image_markers canvas_markers"},
     },
     "mrope-study": {
         1: {
