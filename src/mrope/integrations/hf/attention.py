@@ -15,6 +15,7 @@ from mrope.integrations.hf.fusion import Fusion
 from mrope.integrations.hf.overrides import Override, by_name, instance_method
 from mrope.integrations.hf.rotary_embedding import table_behind
 from mrope.integrations.hf.segments import Piece, Rows, Segments
+from mrope.integrations.hf.state import sliding_window
 from mrope.rotary import Table
 
 # Before the renaming, `cache` meant a paged cache that attention only hands on.
@@ -111,6 +112,8 @@ def hands_arguments_on(layer: Any) -> bool:
 def _table_to_fuse(module: Any, inputs: dict[str, Any]) -> Table | None:
     """The table for our attention, or None where the model's own is to run."""
     fusion: Fusion = module._mrope
+    if inputs["position_embeddings"] is None:  # A layer without rotation.
+        return None
     if fusion.required:
         table, obstacle = table_behind(inputs["position_embeddings"]), fusion.why_not(module)
         if obstacle is not None or table is None:
@@ -142,7 +145,9 @@ def _attend_to_text(
         q = q.view(by_head)
     k = module.k_proj(hidden_states).view(by_head)
     v = module.v_proj(hidden_states).view(by_head).transpose(1, 2)
-    if table is None:
+    if position_embeddings is None:
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+    elif table is None:
         q, k = fusion.rotate_as_stock(module, q, k, *position_embeddings)
     else:
         q, k = fusion.rotate(module, q, k, table)
@@ -228,9 +233,7 @@ def _attend_by_token(
 
 
 def _window(module: Any) -> int | None:
-    """That of the mask which transformers would build for this layer."""
-    kinds = getattr(module.config, "layer_types", None)
-    return module.config.sliding_window if kinds and kinds[module.layer_idx] == "sliding_attention" else None
+    return sliding_window(module.config, module.layer_idx)
 
 
 def _attend_to_patches(

@@ -13,6 +13,7 @@ from mrope.integrations.hf import overrides
 from mrope.integrations.hf.overrides import Override
 from mrope.integrations.hf.state import Patch, patch_of
 from mrope.schemes import Scheme, load, stored
+from mrope.schemes.spellings import inner_config
 from mrope.schemes.stock import stock_settings
 from mrope.schemes.stored import CLASS_KEY, STORED_KEY
 
@@ -88,7 +89,7 @@ def _unloadable(config: Any) -> Iterator[None]:
 
 
 def text_config(config: Any) -> Any:
-    inner = getattr(config, "thinker_config", config)
+    inner = inner_config(config)
     return getattr(inner, "text_config", inner)
 
 
@@ -126,14 +127,15 @@ def _configs_within(config: Any) -> Iterator[Any]:
 
 
 def _store(config: Any, scheme: Scheme) -> None:
-    inner, text = getattr(config, "thinker_config", config), text_config(config)
+    inner, text = inner_config(config), text_config(config)
     if scheme.vision != load(config).vision:
         stored.replace_by_notice(inner.vision_config.rope_parameters, "rope_type")
-    # Cosmos 3 Edge's config refuses to be saved with another type or other sections.
-    is_strict = text.model_type == "cosmos3_edge_text"
-    stored.replace_by_notice(
-        text.rope_parameters, "rope_theta", *(() if is_strict else ("rope_type", "mrope_section"))
-    )
+    # These configs refuse to be saved with another type or other sections.
+    is_strict = text.model_type in ("cosmos3_edge_text", "hy_v4_vl_text")
+    for settings in stored.rope_entries(text.rope_parameters):
+        stored.replace_by_notice(
+            settings, "rope_theta", *(() if is_strict else ("rope_type", "mrope_section"))
+        )
     for holder in (config, inner):
         setattr(holder, STORED_KEY, scheme.to_dict())
 

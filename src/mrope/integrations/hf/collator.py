@@ -67,6 +67,8 @@ class PackingCollator:
                 f"collator must be a function of a list of samples; got {type(collator).__name__}"
             )
         self.scheme, self.collator = load(source), collator
+        if self.scheme.rule and self.scheme.rule.reads_markers:
+            raise ValueError("source must be a model whose tokens mrope places; got one that places its own")
         self._placement = describe_placement(self.scheme) if self.scheme.rule else None
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -139,7 +141,9 @@ class PackingCollator:
             part[TYPES] = torch.from_numpy(kinds[0]).to(part["input_ids"])
         types = part[TYPES].cpu().numpy() if TYPES in part else np.zeros(0)
         patches = {medium: _count_patches(medium, part) for medium in MEDIA}
-        if rule is not None and (tile_side or not _fills_its_grids(part, types, patches, rule)):
+        if rule is not None and (
+            tile_side or rule.row_ends or not _fills_its_grids(part, types, patches, rule)
+        ):
             self._place(_Part(part, lengths))
         if tile_side:
             part |= tiles.in_one_row(part, int(np.count_nonzero(types)) // tile_side**2)

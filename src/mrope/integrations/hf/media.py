@@ -50,7 +50,8 @@ class Medium(NamedTuple):
             )
             return np.full(count, rule.tile_side**2)
         merged = rule.merge_size**2 * (rule.temporal_merge_size if self.kind == VIDEO else 1)
-        sizes: Array = self.read_grids(inputs).prod(1) // merged
+        row_end = [0, 0, rule.merge_size * rule.row_ends]
+        sizes: Array = (self.read_grids(inputs) + row_end).prod(1) // merged
         return sizes
 
     def read_grids(self, inputs: Mapping[str, Any]) -> Array:

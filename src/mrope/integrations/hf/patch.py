@@ -8,10 +8,10 @@ from torch import nn
 
 from mrope.integrations.hf import checkpoint, overrides, rotary_embedding
 from mrope.integrations.hf.overrides import Override
-from mrope.integrations.hf.state import Patch, patch_of
+from mrope.integrations.hf.state import Patch, patch_of, sliding_window
 from mrope.schemes import Scheme, load
 from mrope.schemes.compatibility import check_fit
-from mrope.schemes.families import DECODERS, FAMILIES, TEXT_FAMILIES, THINKERS, family_of
+from mrope.schemes.families import DECODERS, INEXPRESSIBLE, MODEL_TYPES, THINKERS, family_of
 from mrope.schemes.releases import require_transformers
 from mrope.spec.numbers import check_float
 
@@ -57,7 +57,6 @@ def patch(
         for module, spec in parts.rotary_modules(original)
         if not isinstance(module, Override) and not rotary_embedding.follows(module, spec)
     ]
-    is_sliding = "sliding_attention" in (getattr(parts.decoder.config, "layer_types", None) or ())
     state = Patch(
         scheme=wanted,
         original_scheme=original,
@@ -67,7 +66,7 @@ def patch(
         decoder_name=parts.decoder_name,
         audio_start=getattr(parts.head.config, "audio_start_token_id", None),
         recurrent=bool(parts.recurrent_modules()),
-        window=parts.decoder.config.sliding_window if is_sliding else None,
+        window=sliding_window(parts.decoder.config),
         deduplicate=deduplicate,
         prune_video=float(prune_video),
     )
@@ -144,13 +143,12 @@ def _choose(scheme: object, current: Scheme) -> Scheme:
 
 def _check_family(root: Any) -> None:
     name = root.config.model_type
-    # A bare decoder may be a part of a model whose config is out of reach.
-    if name not in {*TEXT_FAMILIES, *FAMILIES, *THINKERS} and not (
+    # A bare decoder may be a part of a model whose config is out of reach. `load` explains the inexpressible.
+    if name not in {*MODEL_TYPES, *THINKERS, *INEXPRESSIBLE} and not (
         name in DECODERS and root.base_model is not root
     ):
         raise ValueError(
-            f"model must be of the type {', '.join([*TEXT_FAMILIES, *FAMILIES])}; "
-            f"got {name!r} ({type(root).__name__})"
+            f"model must be of the type {', '.join(MODEL_TYPES)}; got {name!r} ({type(root).__name__})"
         )
 
 

@@ -83,16 +83,17 @@ def run_stock(module: Any, spec: Spec, dtype: torch.dtype) -> tuple[Tensor, Tens
         raise ValueError(
             f"{type(module).__name__}.forward must be transformers' own, since ours takes its place"
         )
-    ids = torch.eye(len(spec.axes_read), dtype=torch.long, device=module.inv_freq.device)
+    ids = torch.eye(len(spec.axes_read), dtype=torch.long, device=next(module.buffers()).device)
     given = {"t": ids, "hw": ids.T, "thw": ids[:, None]}[spec.axes_read]
+    layer_types = list(module.rope_type)[:1] if isinstance(getattr(module, "rope_type", None), dict) else []
     # Past the instance, whose hooks are not meant for this call.
-    _, sin = forward(module, ids.new_zeros(1, 1, 1, dtype=dtype), given)
+    _, sin = forward(module, ids.new_zeros(1, 1, 1, dtype=dtype), given, *layer_types)
     return ids, sin.reshape(len(ids), -1)
 
 
 def follows(module: Any, spec: Spec) -> bool:
     """Whether a stock rotary module gives the angles of `spec`, as far as that can be told."""
-    if module.inv_freq.is_meta:
+    if next(module.buffers()).is_meta:
         return True
     ids, found = run_stock(module, spec, torch.float32)
     rotary = Rotary(Rope(spec), stays_float32=True, table_only=False)
@@ -104,7 +105,7 @@ def follows(module: Any, spec: Spec) -> bool:
 class TextRotary(Override):
     _mrope: Rotary
 
-    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Any, Any]:
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Any, Any]:
         ids = position_ids
         if ids.dim() == 2 or len(ids) == 1:  # Text may come with one row that stands for all three axes.
             ids = ids.expand(3, -1, -1)

@@ -54,6 +54,15 @@ def describe_placement(scheme: Scheme) -> str:
     return f"{scheme.layout or own} under {scheme.rule}"
 
 
+def sliding_window(config: Any, layer: int | None = None) -> int | None:
+    """That of the mask which transformers builds for this layer, or for any. Qwen3-MoE has no layer types."""
+    if kinds := getattr(config, "layer_types", None):
+        is_sliding = "sliding_attention" in (kinds if layer is None else [kinds[layer]])
+    else:
+        is_sliding = config.model_type == "qwen3_moe"
+    return config.sliding_window if is_sliding else None
+
+
 def find_decoder(model: Any) -> tuple[str, Any]:
     """The stack of text layers, and its path in `model`, or in the thinker of an Omni model."""
     head = getattr(model, "thinker", model)

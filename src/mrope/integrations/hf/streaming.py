@@ -48,6 +48,10 @@ class StreamingCache(DynamicCache):
             )
             raise ValueError(f"model must use full attention in every layer; got {kind}")
         scheme = patch.scheme
+        if patch.scheme.rule.reads_markers or hasattr(decoder.config, "kv_lora_rank"):
+            raise ValueError(
+                f"model must take its positions from mrope and cache whole keys; got a {patch.model_type}"
+            )
         if scheme.text.stretch:
             raise ValueError("model must have fixed frequencies; got a scaling that depends on length")
         if scheme.layout and scheme.layout.design == "reset":
