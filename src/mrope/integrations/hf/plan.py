@@ -1,6 +1,7 @@
 """Which modules of a model get which of our mixins. They are found by the model's structure."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,8 +27,11 @@ from mrope.integrations.hf.rotary_embedding import (
 )
 from mrope.integrations.hf.state import Patch, TowerSettings, find_decoder
 from mrope.integrations.hf.tower import DistinctFrames
+from mrope.integrations.hf.wrappers import KeepsGrids, StockGeneration
 from mrope.rotary import Rope
-from mrope.schemes import Scheme
+from mrope.schemes import Scheme, configs
+from mrope.schemes.families import WRAPPERS
+from mrope.schemes.spellings import respelled
 from mrope.spec import Spec
 
 Change = tuple[nn.Module, type[Override], object]  # A module, a mixin and what that needs.
@@ -40,11 +44,17 @@ class Parts(NamedTuple):
     head: Any
     decoder: Any
     decoder_name: str
-    joined: Any  # The model that holds the decoder and the tower; None for text alone.
+    joined: Any  # The model that holds the decoder and the tower; None if we place no media.
     towers: list[Any]  # PEFT's `modules_to_save` makes copies.
+    places_itself: bool  # Its own code gives the decoder the positions, and only the rotation is ours.
+    is_latent: bool
+
+    def as_tabled(self, spec: Spec) -> Spec:
+        """Latent attention pairs adjacent channels, yet takes cos and sin as for pairs half a head apart."""
+        return replace(spec, pairing="half") if self.is_latent else spec
 
     def rotary_modules(self, scheme: Scheme) -> Iterator[tuple[Any, Spec]]:
-        yield self.decoder.rotary_emb, scheme.text
+        yield self.decoder.rotary_emb, self.as_tabled(scheme.text)
         if scheme.vision is not None:
             yield from ((rotary, scheme.vision) for _, rotary in self.tower_rotaries())
 
@@ -59,14 +69,16 @@ def find_parts(root: Any, stock: Scheme) -> Parts:
     head = getattr(root, "thinker", root)
     path, decoder = find_decoder(root)
     owner, _, name = path.rpartition(".")
-    joined = head.get_submodule(owner) if stock.rule else None
+    places_itself = stock.rule.reads_markers if stock.rule else root.config.model_type in WRAPPERS
+    joined = head.get_submodule(owner) if stock.rule and not places_itself else None
     models = [] if joined is None else _models_within(joined)
     towers = [
         model for model in models if model is not decoder and model.config.base_config_key == "vision_config"
     ]
     if stock.vision is not None and not any(map(_rotaries, towers)):
         raise ValueError("model must have a vision tower with a rotary embedding; got none")
-    return Parts(root, head, decoder, name, joined, towers)
+    row, _ = configs.find_decoder(respelled(root.config.to_dict()))
+    return Parts(root, head, decoder, name, joined, towers, places_itself, row.slice_key is not None)
 
 
 def plan(parts: Parts, patch: Patch) -> dict[nn.Module, tuple[Mixins, object]]:
@@ -80,7 +92,9 @@ def _plan_entrances(parts: Parts, patch: Patch) -> Iterator[Change]:
     for model in dict.fromkeys([parts.root, parts.head]):
         yield model, Saving, patch
     if parts.head.can_generate():
-        yield parts.head, Generation, patch
+        yield parts.head, StockGeneration if parts.places_itself else Generation, patch
+    if (wrapper := WRAPPERS.get(patch.model_type)) and wrapper.drops_grids:
+        yield parts.root, KeepsGrids, patch
     if parts.head not in (parts.decoder, parts.joined):
         yield parts.head, Head, patch
     yield parts.decoder, Decoder, patch
@@ -90,15 +104,18 @@ def _plan_entrances(parts: Parts, patch: Patch) -> Iterator[Change]:
         yield parts.joined, RopeIndex, patch
         if parts.head is not parts.joined and hasattr(parts.head, "get_rope_index"):
             yield parts.head, RopeIndex, patch
-    yield from (
-        (tower, DistinctFrames, TowerSettings(patch.scheme, patch.deduplicate)) for tower in parts.towers
-    )
+    # A tower that adds the ends of rows gives features that are not in proportion to a frame's pixels.
+    if patch.scheme.rule is not None and not patch.scheme.rule.row_ends:
+        settings = TowerSettings(patch.scheme, patch.deduplicate)
+        yield from ((tower, DistinctFrames, settings) for tower in parts.towers)
     yield from ((module, Recurrent, None) for module in parts.recurrent_modules())
 
 
 def _plan_rotation(parts: Parts, patch: Patch) -> Iterator[Change]:
     scheme, stock = patch.scheme, patch.original_scheme
     rotary = _rotary(parts.decoder.rotary_emb, scheme.text, stock.text)
+    if parts.is_latent:
+        rotary = replace(rotary, rope=Rope(parts.as_tabled(scheme.text)))
     yield parts.decoder.rotary_emb, TextRotary, rotary
     if stock.tile_side:
         yield parts.decoder.rotary_emb, CountedRotary, rotary
