@@ -6,10 +6,12 @@ The files in `released/` were written by commit 6540601. Never write them again.
 import json
 import shutil
 from dataclasses import dataclass, fields, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import get_args
 
 import pytest
+from safetensors.torch import load_file
 
 import mrope
 from mrope import Layout, Rule, Scheme, Spec, YaRN
@@ -21,6 +23,7 @@ from mrope.spec.scaling import Origin
 from mrope.study import results
 from mrope.study.encodings import Encoding
 from mrope.study.experiment import run_study
+from mrope.verification import position_probe
 from tests.released.schemes_of_every_kind import SCHEMES
 
 RELEASED = Path(__file__).with_name("released")
@@ -77,6 +80,8 @@ ADDED = {
         },
     },
 }
+# A probe is judged by making its batches again. Other batches need a new version, and the old ones must stay.
+PROBES = {1: {"qwen2.5-vl": "1c0bcc2f3656", "qwen3-vl": "ab364af39c4f", "glm-4.1v": "c31fbb5491fb", "qwen3": "1bc40332f52d"}}
 LAYOUTS = {name: name for name in ("none", "learned", "chunked")}
 LAYOUTS |= {"mine": RELEASED / "schemes/videorope.json", "dynamic": RELEASED / "schemes/dynamic.json"}
 
@@ -115,6 +120,13 @@ def test_a_released_probe_and_its_outputs_are_judged():
     files = RELEASED / "probe/inputs.safetensors", RELEASED / "probe/outputs.safetensors"
     assert mrope.verify_outputs(SCHEMES["yarn"], *files)
     assert not mrope.verify_outputs(SCHEMES["linear"], *files)
+
+
+@pytest.mark.parametrize(("preset", "digest"), PROBES[position_probe.FORMAT.version].items())
+def test_a_position_probe_changes_only_with_its_version(tmp_path, preset, digest):
+    mrope.write_probe(preset, tmp_path / "probe.safetensors", positions=True)
+    tensors = sorted(load_file(tmp_path / "probe.safetensors").items())
+    assert sha256(repr([(name, x.tolist()) for name, x in tensors]).encode()).hexdigest()[:12] == digest
 
 
 @pytest.mark.parametrize(("folder", "finished"), [("finished", 5), ("stopped", 2)])

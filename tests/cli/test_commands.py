@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import mrope
 from mrope.cli.app import main
 from mrope.schemes.presets import PRESETS
-from tests.verification.ports import CHUNKED, INTERLEAVED, chunked
+from tests.verification.ports import CHUNKED, INTERLEAVED, answer_probe, chunked, place
 
 COMMANDS = ["inspect", "compare", "positions", "explain", "verify", "bench", "study"]
 CONFIG = json.dumps({"model_type": "qwen3_vl", "text_config": {"rope_theta": 5e6}}, indent=1)
@@ -129,6 +129,34 @@ def test_verify_through_files(run):
         run("verify qwen3-vl --probe in.safetensors --outputs out.safetensors --json", status=1)
     )
     assert [fault["cause"] for fault in report["faults"]] == ["allocation"]
+
+
+def test_verify_positions_through_files(run):
+    assert "long_video" in run("verify qwen2.5-vl --write-position-probe in.safetensors")
+    save_file(answer_probe(load_file("in.safetensors"), place), "out.safetensors")
+    output = run("verify qwen2.5-vl --probe in.safetensors --outputs out.safetensors")
+    assert re.search("Not checked:.*left-padded.*decoding offsets.*No fault found", output, re.DOTALL)
+    assert "--heads has no use" in run(
+        "verify qwen2-vl --write-position-probe a.safetensors --heads 2", status=2
+    )
+
+
+def test_a_config_that_engines_read_differently_gets_a_warning(run):
+    for name, more in (("bare", {}), ("stated", {"mrope_interleaved": True})):
+        rope = {"mrope_section": [24, 20, 20], "rope_theta": 5e6, **more}
+        config = {"model_type": "qwen3_vl", "text_config": {"rope_parameters": rope}}
+        Path(f"{name}.json").write_text(json.dumps(config))
+    for line in (
+        "inspect {}",
+        "compare qwen3-vl {}",
+        "verify {} --function tests.verification.ports:correct",
+    ):
+        output = " ".join(run(line.format("bare.json")).split())
+        assert re.search(r"Warning for bare\.json: .*vLLM runs it chunked", output)
+        assert "nothing changes" not in output
+        assert "Warning" not in run(line.format("stated.json"))
+    assert len(json.loads(run("inspect bare.json --json"))["warnings"]) == 1
+    assert "Warning" not in run("inspect bare.json --vision")
 
 
 def test_bench(run, capsys):

@@ -61,3 +61,29 @@ def place(batch, rate=2, key="second_per_grid_ts", times=None, advance=None, tra
         ids += [(cursor + time, cursor + row, cursor + column) for time in when for row, column in cells]
         cursor += (advance or max)(when[-1] + 1, height, width)
     return torch.tensor(ids).T[:, None]
+
+
+def batched(batch, restart=False, offset=lambda ids: ids.max() + 1 - ids.shape[-1]):
+    """`place` on each row of a padded batch, with deltas. With `restart`, each row reads the first timing."""
+    mask, kinds = batch["attention_mask"].bool(), batch["mm_token_type_ids"]
+    media = {key: iter(batch[key]) for key in batch if key.endswith(("_thw", "_ts"))}
+    ids, deltas = torch.ones(3, *mask.shape, dtype=torch.long), []
+    for row, real in enumerate(mask):
+        if restart and "second_per_grid_ts" in batch:
+            media["second_per_grid_ts"] = iter(batch["second_per_grid_ts"])
+        own = place({**media, "mm_token_type_ids": kinds[row, real][None]})[:, 0]
+        ids[:, row, real] = own
+        deltas.append(offset(own))
+    return ids, torch.stack(deltas)[:, None]
+
+
+def answer_probe(probe, fn):
+    """What a program would save for a position probe. It leaves out the batches that `fn` can't take."""
+    outputs = {}
+    for case in {name.split(".")[0] for name in probe}:
+        result = fn({name.split(".")[1]: x for name, x in probe.items() if name.split(".")[0] == case})
+        if isinstance(result, tuple):
+            outputs |= {f"{case}.ids": result[0].int(), f"{case}.deltas": result[1]}
+        elif "padded" not in case:
+            outputs[f"{case}.ids"] = result.contiguous()
+    return outputs

@@ -37,6 +37,41 @@ def test_narrow_outputs_still_give_the_frequencies(dtype):
     np.testing.assert_allclose(spec.frequencies, table(5e6), rtol=2**-7)
 
 
+QWEN3_VL = mrope.load("qwen3-vl")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        None,
+        mrope.Linear(2.5),
+        mrope.YaRN(4, 2048),
+        mrope.YaRN(4, 32_768, amplitude=1.25),
+        mrope.YaRN(3, 256_000),
+        mrope.Llama3(8, 8192),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("variant", ["interleaved", "hope"])
+def test_our_own_rope_comes_back_exactly(variant, scaling, dtype):
+    spec = QWEN3_VL.variant(variant).scaled(scaling).text
+    found = mrope.identify(lambda x, ids: mrope.Rope(spec)(x, x, ids)[0], 128, dtype=dtype)
+    assert found.origin.base == 5e6
+    assert type(found.origin.scaling) is type(scaling)
+    if dtype == torch.float32 or not scaling:
+        assert spec.differences(found) == []
+
+
+def test_the_base_of_a_port_is_recovered_and_a_near_miss_is_not_rounded_away():
+    assert mrope.identify(correct, 128) == QWEN3_VL.text
+    assert mrope.identify(port(base=5.001e6), 128).origin.base == 5.001e6
+    one_off = table(5e6) * (1 + 1e-5 * (torch.arange(64) == 7))
+    found = mrope.identify(port(frequencies=one_off), 128)
+    assert found.origin is None
+    np.testing.assert_allclose(found.frequencies, one_off, rtol=1e-6)
+
+
 def test_pairs_that_never_rotate():
     frequencies = table(1e4, 8) * torch.tensor([0, 1, 1, 0, 1, 1, 0, 0])
     spec = mrope.identify(port("thwthwth", frequencies=frequencies), 16)

@@ -1,5 +1,6 @@
 """`verify` on the installed transformers."""
 
+import functools
 import json
 
 import pytest
@@ -24,6 +25,7 @@ def test_every_family_passes(family):
     config = smallest_config(family) if family in FAMILIES else {"model_type": family}
     report = mrope.verify(config, dtype=torch.bfloat16)
     assert report.faults == []
+    assert report.skipped == []
     assert len(report.checked) == 1 + (family in WITH_GRIDS)
     if mrope.load(config).vision:
         assert mrope.verify(config, vision=True).faults == []
@@ -54,8 +56,9 @@ def test_it_is_the_installed_code_that_runs(monkeypatch):
     assert causes("qwen3-vl") == set()
     rotate_half, get_rope_index = qwen3_vl.rotate_half, qwen3_vl.Qwen3VLModel.get_rope_index
 
-    def swapped(self, input_ids, mm_token_type_ids, image_grid_thw=None, video_grid_thw=None):
-        ids, deltas = get_rope_index(self, input_ids, mm_token_type_ids, image_grid_thw, video_grid_thw)
+    @functools.wraps(get_rope_index)
+    def swapped(self, **batch):
+        ids, deltas = get_rope_index(self, **batch)
         return ids[[0, 2, 1]], deltas
 
     monkeypatch.setattr(qwen3_vl, "rotate_half", lambda x: -rotate_half(x))

@@ -40,6 +40,10 @@ GLM = partial(port, "t" * 8 + "h" * 12 + "w" * 12, 1e4, adjacent=True)
 QWEN3_5 = partial(port, "thw" * 10 + "th", 1e7)
 
 
+def without(*pairs, base=5e6):
+    return table(base).index_fill(0, torch.tensor(pairs), 0)
+
+
 def only(*rows):
     return lambda ids: ids * torch.tensor(rows)[:, None, None]
 
@@ -119,6 +123,16 @@ FAULTS = [
     ("qwen3-vl", port(on_ids=lambda ids: ids.half()), "precision", r"from position [2-4],\d\d\d on"),
     ("qwen3-vl", port(on_ids=lambda ids: ids.clamp(max=8191)), "precision", r"from position [89],\d\d\d on"),
     ("qwen3-vl", port(on_angles=torch.Tensor.bfloat16), "rounded_frequencies precision", "or the angles"),
+    (
+        "qwen3-vl",
+        port(frequencies=without(61, 62)),
+        "unrotated_pairs",
+        "^pairs 61 and 62 never rotate.* of t$",
+    ),
+    ("qwen3-vl", port(frequencies=without(1)), "unrotated_pairs", "^pair 1 never rotates.* of h$"),
+    ("qwen3-vl", port(frequencies=without(*range(50, 64))), "unrotated_pairs", "56, 57 and 6 more never"),
+    ("qwen3-vl", port(frequencies=without(61, base=1e6)), "unrotated_pairs base", "pair 61"),
+    ("glm-4.1v", GLM(frequencies=table(1e4, 32) * (torch.arange(32) < 31)), "unrotated_pairs", "pair 31"),
     ("qwen3-vl", port(frequencies=-table(5e6)), "direction", "wrong way"),
     ("qwen3-vl", port(CHUNKED, 1e4, adjacent=True), "pairing allocation base", "wrong pairing"),
     ("qwen3-vl", lambda x, ids: x, "not_a_rotation", "no channel rotates"),
@@ -166,6 +180,11 @@ def own_rotation(spec):
 def test_our_own_kernels_pass(model):
     spec = model if isinstance(model, Spec) else mrope.load(model).text
     assert causes(model, own_rotation(spec)) == []
+    if not spec.stretch:  # One call shows the frequencies of one length.
+        found = mrope.identify(own_rotation(spec), spec.head_dim, heads=len(spec.head_axes) or 2)
+        # Heads that all read one axis can't be told from pairs that do.
+        assert (Spec.plain(32) if spec.head_axes == "tt" else spec).differences(found) == []
+        assert found.origin.base == spec.origin.base
 
 
 def test_heads_given_to_the_wrong_axes():
@@ -199,43 +218,9 @@ def test_onnx_runtime_passes_when_it_is_set_up_right():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "expected", "message"),
-    [
-        (
-            {"times": lambda k, step: k * step.long() * 2},
-            "time_rounded",
-            "0, 0, 0, 0, 0, 0, not 0, 1, 3, 4, 6, 7",
-        ),
-        ({"times": lambda k, step: k}, "video_time", "0, 1, 2, 3, 4, 5, not 0, 2, 4, 6, 8, 10"),
-        (
-            {"times": lambda k, step: k * (step.double() * 2)},
-            "video_time",
-            "0, 3, 6, 9, 13, 16, not 0, 3, 6, 10",
-        ),
-        (
-            {"advance": lambda t, h, w: max(h, w)},
-            "text_inside_video",
-            "reaches 12, and the text .* starts at 5",
-        ),
-        (
-            {"advance": lambda t, h, w: t * h * w},
-            "start",
-            r"text after image .* \(8, 8, 8\), not \(5, 5, 5\)",
-        ),
-        ({"transposed": True}, "grid", r"token 3 is at \(2, 3, 2\), not \(2, 2, 3\)"),
-    ],
-)
-def test_a_fault_in_the_position_rule_is_named(mistake, expected, message):
-    assert mrope.verify("qwen2.5-vl", positions=place).ok
-    (fault,) = mrope.verify("qwen2.5-vl", positions=partial(place, **mistake)).faults
-    assert fault.cause == expected
-    assert re.search(message, fault.message)
-
-
-@pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"positions": lambda batch: batch["input_ids"]}, r"ids of shape \[3, 1, 23\]; got \[1, 23\]"),
+        ({"positions": lambda batch: batch["input_ids"]}, r"ids of shape \[3, 1, 25\]; got \[1, 25\]"),
         ({"positions": lambda batch: batch["pixels"]}, "KeyError"),
         ({"positions": lambda batch: sys.exit(0)}, "SystemExit"),
         ({"fn": lambda x, ids: sys.exit(0)}, "SystemExit"),

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from mrope.analysis.formatting import format_number
-from mrope.analysis.specs import LONG_NAMES, allocation_name, base_of, letters, scheme_of, spec_of
+from mrope.analysis.specs import LONG_NAMES, allocation_name, base_of, checkpoint_of, letters, spec_of
+from mrope.schemes.engines import engine_warnings
+from mrope.schemes.sources import Checkpoint
 from mrope.spec import AXIS_NAMES, Spec
 
 MAX_COMPARED = 8
@@ -29,7 +31,10 @@ class Band:
 
 @dataclass(frozen=True)
 class Spectrum:
-    """`letters` has each pair's axis, in one row or one for each KV head. `notes` say what the bands mean."""
+    """`letters` has each pair's axis, in one row or one for each KV head. `notes` say what the bands mean.
+
+    `warnings` say where an engine would read another rotation from the same config.
+    """
 
     spec: Spec
     allocation: str
@@ -37,6 +42,7 @@ class Spectrum:
     letters: list[str]
     bands: list[Band]
     notes: list[str]
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,11 @@ def spectrum(model: object, *, vision: bool = False, length: int | None = None) 
     >>> round(spectrum("qwen2.5-vl").bands[0].longest)
     160
     """
-    scheme = scheme_of(model)
+    return _spectrum(checkpoint_of(model), vision, length)
+
+
+def _spectrum(checkpoint: Checkpoint, vision: bool, length: int | None) -> Spectrum:
+    scheme = checkpoint.scheme
     spec = spec_of(scheme, vision, length)
     rows = letters(spec)
     periods = {pair: period(frequency) for pair, frequency in enumerate(spec.frequencies) if frequency}
@@ -74,7 +84,8 @@ def spectrum(model: object, *, vision: bool = False, length: int | None = None) 
     notes = [*(_meaning(band, len(bands) > 1, rate) for band in bands), *_caveats(spec)]
     if scheme.layout and not vision:
         notes.append(f"Images and video follow {scheme.layout}.")
-    return Spectrum(spec, allocation_name(spec), base_of(spec), rows, bands, notes)
+    warnings = [] if vision else engine_warnings(checkpoint)
+    return Spectrum(spec, allocation_name(spec), base_of(spec), rows, bands, notes, warnings)
 
 
 def compare(models: Sequence[object], *, vision: bool = False, length: int | None = None) -> Comparison:
@@ -87,8 +98,9 @@ def compare(models: Sequence[object], *, vision: bool = False, length: int | Non
         raise ValueError(f"models must be a list; got {type(models).__name__}")
     if not 2 <= len(models) <= MAX_COMPARED:
         raise ValueError(f"compare takes 2 to {MAX_COMPARED} models; got {len(models)}")
-    schemes = [scheme_of(model) for model in models]
-    spectra = [spectrum(scheme, vision=vision, length=length) for scheme in schemes]
+    checkpoints = [checkpoint_of(model) for model in models]
+    schemes = [checkpoint.scheme for checkpoint in checkpoints]
+    spectra = [_spectrum(checkpoint, vision, length) for checkpoint in checkpoints]
     first, differences = spectra[0], []
     for scheme, each in zip(schemes, spectra, strict=True):
         if vision:

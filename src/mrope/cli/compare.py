@@ -12,7 +12,7 @@ from mrope.cli import printing
 from mrope.cli.inspect import draw_spectra
 from mrope.cli.options import SOURCES, Figure, Force, Json, Length, Plot, Vision
 from mrope.cli.printing import plain
-from mrope.cli.tables import PERIODS, axis_label, band_cells, bullets, heading, new_table
+from mrope.cli.tables import PERIODS, axis_label, band_cells, bullets, heading, new_table, warning_lines
 from mrope.spec import AXIS_NAMES
 
 if TYPE_CHECKING:
@@ -50,7 +50,11 @@ def _tables(names: Sequence[str], shown: "Comparison") -> Group:
     lines += [table, Text(PERIODS, "dim")]
     for name, each in zip(names, shown.spectra, strict=True):
         lines += ["", Text(f"{plain(name)}:", "bold"), bullets(each.notes)]
-    for name, changes in zip(names[1:], shown.differences[1:], strict=True):
+    for name, each, changes in zip(names[1:], shown.spectra[1:], shown.differences[1:], strict=True):
+        is_read_alike = each.warnings == shown.spectra[0].warnings
+        same = "nothing changes" if is_read_alike else "transformers runs both alike, but see the warning"
         title = Text(f"From {plain(names[0])} to {plain(name)}:", "bold")
-        lines += ["", title, bullets(changes or ["nothing changes"])]
+        lines += ["", title, bullets(changes or [same])]
+    for name, each in zip(names, shown.spectra, strict=True):
+        lines += warning_lines(name, each.warnings)
     return Group(*lines)

@@ -8,7 +8,7 @@ from rich.text import Text
 import mrope
 from mrope.cli import printing
 from mrope.cli.options import Figure, Force, Json, Length, Model, Plot, Vision
-from mrope.cli.tables import PERIODS, axis_label, band_cells, heading, new_table
+from mrope.cli.tables import PERIODS, axis_label, band_cells, heading, new_table, warning_lines
 
 if TYPE_CHECKING:
     from mrope.analysis.spectrum import Spectrum
@@ -37,7 +37,8 @@ def _tables(name: str, shown: "Spectrum") -> Group:
     table = new_table("axis", "pairs", "shortest period", "longest period", "largest gap")
     for band in shown.bands:
         table.add_row(axis_label(band.axis), *band_cells(band))
-    return Group(*heading(name, shown.spec), table, Text(PERIODS, "dim"), "", *map(Text, shown.notes))
+    notes = [*map(Text, shown.notes), *warning_lines(name, shown.warnings)]
+    return Group(*heading(name, shown.spec), table, Text(PERIODS, "dim"), "", *notes)
 
 
 def draw_spectra(spectra: "dict[str, Spectrum]", figure: str | None, path: str | None, force: bool) -> None:

@@ -54,6 +54,11 @@ def bullets(items: Iterable[str]) -> Table:
     return grid
 
 
+def warning_lines(name: str, warnings: Iterable[str]) -> list[Text]:
+    label = f"Warning for {plain(name)}: "
+    return [Text.assemble("\n", (label, "bold yellow"), warning) for warning in warnings]
+
+
 def axis_label(name: str) -> Text:
     return Text(name, f"bold {COLOURS[name]}")
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from typer import Exit, Option
 
 import mrope
-from mrope.analysis.formatting import format_count, format_error
+from mrope.analysis.formatting import format_count, format_error, format_list
 from mrope.cli import printing
 from mrope.cli.options import (
     Dtype,
@@ -22,7 +22,7 @@ from mrope.cli.options import (
     refuse_beside,
 )
 from mrope.cli.printing import plain
-from mrope.cli.tables import bullets, heading, new_table
+from mrope.cli.tables import bullets, heading, new_table, warning_lines
 
 if TYPE_CHECKING:
     from mrope.verification.report import Report
@@ -35,13 +35,16 @@ def verify(
     model: Model,
     function: Annotated[str | None, Option(metavar=Code, help="Your rotation, fn(x, ids).")] = None,
     positions: Annotated[
-        str | None, Option(metavar=Code, help="Your position rule, fn(batch) -> ids.")
+        str | None, Option(metavar=Code, help="Your position rule, fn(batch) -> ids or (ids, deltas).")
     ] = None,
     write_probe: Annotated[
         str | None, Option(metavar="FILE", help="Write x and ids as .safetensors.")
     ] = None,
-    probe: Annotated[str | None, Option(metavar="FILE", help="The probe that your port rotated.")] = None,
-    outputs: Annotated[str | None, Option(metavar="FILE", help="What it made of x, saved as y.")] = None,
+    write_position_probe: Annotated[
+        str | None, Option(metavar="FILE", help="Write a processor's batches as .safetensors.")
+    ] = None,
+    probe: Annotated[str | None, Option(metavar="FILE", help="The probe that your port was given.")] = None,
+    outputs: Annotated[str | None, Option(metavar="FILE", help="What it made of that probe.")] = None,
     heads: Annotated[int | None, Option(help="The heads of x.  [default: 2]")] = None,
     max_position: Annotated[int | None, Option(help="The largest of ids.  [default: 32767]")] = None,
     dtype: Annotated[Dtype | None, Option(help="The dtype of x.  [default: float32]")] = None,
@@ -60,17 +63,27 @@ def verify(
     Example: mrope verify qwen3-vl --function my_port.rope:rotate
     Example: mrope verify qwen3-vl --write-probe in.safetensors
              mrope verify qwen3-vl --probe in.safetensors --outputs out.safetensors
+    Example: mrope verify qwen2.5-vl --write-position-probe prompts.safetensors
     """
     for_code = {"--function": function, "--positions": positions, "--dtype": dtype, "--device": device}
+    for_checks = {**for_code, "--probe": probe, "--outputs": outputs}
+    for_x = {"--heads": heads, "--max-position": max_position}
+    if (path := write_position_probe) is not None:
+        refuse_beside("--write-position-probe", {**for_checks, **for_x, "--write-probe": write_probe})
+        shapes = mrope.write_probe(model, path, positions=True, vision=vision, overwrite=force)
+        printing.show({"probe": path, **shapes} if json else _steps(path, _placing_steps(shapes)))
+        return
     if write_probe is not None:
-        refuse_beside("--write-probe", {**for_code, "--probe": probe, "--outputs": outputs})
+        refuse_beside("--write-probe", for_checks)
         shapes = mrope.write_probe(
             model, write_probe, vision=vision, heads=heads, max_position=max_position, overwrite=force
         )
-        printing.show({"probe": write_probe, **shapes} if json else _probe_steps(write_probe, shapes))
+        printing.show(
+            {"probe": write_probe, **shapes} if json else _steps(write_probe, _rotating_steps(shapes))
+        )
         return
     if probe is not None and outputs is not None:
-        refuse_beside("--outputs", {**for_code, "--heads": heads, "--max-position": max_position})
+        refuse_beside("--outputs", for_code | for_x)
         report = mrope.verify_outputs(model, probe, outputs, vision=vision)
     elif probe is not None or outputs is not None:
         raise ValueError("--probe and --outputs go together; to make a probe, use --write-probe")
@@ -98,26 +111,41 @@ def _tables(name: str, shown: "Report") -> Group:
     if shown.found is not None:
         lines += [*heading(shown.subject, shown.found), ""]
     lines += [Text("Checked:", "bold"), bullets(shown.checked), ""]
+    if shown.skipped:
+        lines += [Text("Not checked:", "bold"), bullets(map(plain, shown.skipped)), ""]
+    warnings = warning_lines(name, shown.warnings)
     if shown.ok:
-        return Group(*lines, Text(f"No fault found in {shown.subject}.", "bold"))
+        return Group(*lines, Text(f"No fault found in {shown.subject}.", "bold"), *warnings)
     table = new_table("cause", "what happens", left=2)
     table.columns[0].no_wrap = True
     for fault in shown.faults:
         table.add_row(fault.cause, fault.message)
-    return Group(
-        *lines, Text(f"{format_count(len(shown.faults), 'fault')} in {shown.subject}:", "bold"), table
-    )
+    title = Text(f"{format_count(len(shown.faults), 'fault')} in {shown.subject}:", "bold")
+    return Group(*lines, title, table, *warnings)
 
 
-def _probe_steps(path: str, shapes: dict[str, list[int]]) -> Group:
-    steps = [
+def _rotating_steps(shapes: dict[str, list[int]]) -> list[str]:
+    return [
         f"x is float32 {shapes['x']}: batch, seq, heads, dim",
         f"ids is int64 {shapes['ids']}: the axes t, h and w, batch, seq",
         "rotate x as queries, in one call and with no norm",
         "save the result as y in a safetensors file, in the shape of x",
-        "run verify again, with --probe for this file and --outputs for that one",
     ]
-    return Group(Text(f"Wrote {plain(path)}.", "bold"), bullets(steps))
+
+
+def _placing_steps(shapes: dict[str, list[int]]) -> list[str]:
+    cases = dict.fromkeys(name.partition(".")[0] for name in shapes)
+    return [
+        f"it holds CASE.input_ids and the other keys of a processor's batch, for {format_list(cases)}",
+        "place each case, and save CASE.ids in a safetensors file: axes, batch, seq",
+        "save CASE.deltas too, one a row, to have the decoding offsets checked",
+        "leave the padded cases out if your port takes one prompt at a time",
+    ]
+
+
+def _steps(path: str, steps: list[str]) -> Group:
+    last = "run verify again, with --probe for this file and --outputs for that one"
+    return Group(Text(f"Wrote {plain(path)}.", "bold"), bullets([*steps, last]))
 
 
 def _imported(name: str | None) -> Any:

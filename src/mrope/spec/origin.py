@@ -16,7 +16,7 @@ def find_origin(spec: Spec) -> tuple[Origin, list[Slot]] | None:
 
     `spec.origin` is only a candidate, because `dataclasses.replace` can change the frequencies beneath it.
     """
-    for slots in _possible_slots(spec):
+    for slots in possible_slots(spec):
         remembered = [spec.origin] if spec.origin else []
         for origin in (*remembered, *map(Origin, _possible_bases(spec, slots))):
             try:
@@ -55,7 +55,7 @@ def _rebuild(spec: Spec, origin: Origin, slots: list[Slot]) -> Spec:
     return replace(spec, frequencies=frequencies, amplitude=amplitude, stretch=stretch, origin=origin)
 
 
-def _possible_slots(spec: Spec) -> Iterator[list[Slot]]:
+def possible_slots(spec: Spec) -> Iterator[list[Slot]]:
     """One table for the head, one for each block as in `axial`, or one for every three as in `shared`."""
     pairs = len(spec.axes)
     yield [(pair, pairs) for pair in range(pairs)]

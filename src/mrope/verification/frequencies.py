@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mrope.analysis.formatting import format_number
+from mrope.analysis.formatting import format_list, format_number
 from mrope.analysis.specs import allocation_name, letters
-from mrope.spec import Spec
+from mrope.spec import AXIS_NAMES, Spec
 from mrope.verification.identify import Measurement
 from mrope.verification.probe import Array
 from mrope.verification.report import Fault
@@ -15,6 +15,8 @@ from mrope.verification.report import Fault
 FP32_TABLE = 2**-16  # How far a frequency may be off: fp32 powers, or a running product over all pairs.
 NARROW_TABLE = 2**-5  # The same for a table that was computed in bf16.
 _SAME_BASE = 0.01
+_FLUSHED = 2**-25
+_LISTED = 8
 # Each format's significant bits, and the error of its smallest numbers.
 _FORMATS = {"bf16": (8, 0.0), "fp16 or TF32": (11, 2**-24)}
 
@@ -46,6 +48,12 @@ def frequency_faults(measured: Measurement, wanted: Spec, model: Spec) -> Iterat
     if found @ expected < 0:
         yield Fault("direction", "the pairs rotate the wrong way: the sine has the opposite sign")
         found = -found
+    # A table in fp16 flushes its slowest pairs to 0, and is named below.
+    if still := [
+        pair for pair in misses(expected, FP32_TABLE) if not found[pair] and expected[pair] > _FLUSHED
+    ]:
+        yield _unrotated_fault(still, wanted)
+        judged[still] = False
     if not misses(expected, FP32_TABLE).size:
         return
     narrow = next((name for name in _FORMATS if not misses(_rounded(found, name), 0).size), None)
@@ -72,6 +80,20 @@ def frequency_faults(measured: Measurement, wanted: Spec, model: Spec) -> Iterat
         f"wrong frequencies in {len(wrong)} of {pairs} pairs: the first is pair {wrong[0]}, at "
         f"{found[wrong[0]]:.6g} radians a step and not {expected[wrong[0]]:.6g}; {hint}",
     )
+
+
+def _unrotated_fault(pairs: list[int], wanted: Spec) -> Fault:
+    names = [str(pair) for pair in pairs[:_LISTED]] + [f"{len(pairs) - _LISTED} more"] * (
+        len(pairs) > _LISTED
+    )
+    which = (
+        f"pair {pairs[0]} never rotates" if len(pairs) == 1 else f"pairs {format_list(names)} never rotate"
+    )
+    read = {row[pair] for row in letters(wanted) for pair in pairs}
+    axes = format_list(axis for axis in AXIS_NAMES if axis in read)
+    lost = max(wanted.frequencies[pair] for pair in pairs) * 1000
+    message = f"{which}; in the model that is up to {lost:.2g} radians in 1,000 steps of {axes}"
+    return Fault("unrotated_pairs", message)
 
 
 def _rounded(values: Array, name: str) -> Array:

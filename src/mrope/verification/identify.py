@@ -8,6 +8,7 @@ import torch
 from mrope.analysis.formatting import format_list
 from mrope.analysis.specs import channels
 from mrope.spec import AXIS_NAMES, UNROTATED, Pairing, Spec
+from mrope.verification.exact import exact_spec
 from mrope.verification.probe import MAX_POSITION, Array, Probe, RotateFunction
 
 # What a correct implementation may be off by.
@@ -43,13 +44,15 @@ def identify(
     """Recover the `Spec` of `fn(x, ids)` from one call, or raise `NotARotation`.
 
     `x` is `[1, seq, heads, head_dim]` in `dtype`, and `ids` is int64 `[3, 1, seq]`, up to `max_position`.
+    If a round base and scaling give the measured frequencies, the spec has their exact table and `origin`.
 
     >>> rope = mrope.Rope(Spec.chunked(16, (4, 2, 2)))
     >>> identify(lambda x, ids: rope(x, x, ids)[0], head_dim=16).axes
     (0, 0, 0, 0, 1, 1, 2, 2)
     """
     probe = Probe(head_dim, heads, max_position)
-    return measure(probe, probe.run(fn, dtype, device)).spec
+    measured = measure(probe, probe.run(fn, dtype, device))
+    return exact_spec(measured.spec, measured.uncertainty, measured.noise)
 
 
 def measure(probe: Probe, output: Array) -> Measurement:

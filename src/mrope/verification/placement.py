@@ -1,129 +1,133 @@
-"""Checking someone else's position rule on a few prompts, and naming what it does differently."""
+"""Checking someone else's position rule: single prompts, padded batches and decoding offsets."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mrope.analysis.formatting import format_error
-from mrope.analysis.prompts import Item, build_batch, spans, text
+from mrope.analysis.formatting import format_count, format_error
+from mrope.analysis.prompts import Item
 from mrope.schemes import Scheme
-from mrope.verification.report import Fault
+from mrope.verification.cases import Batch, Case
+from mrope.verification.prompt_faults import describe_tokens, format_steps, gaps, own_ids, prompt_faults
+from mrope.verification.report import Fault, Report
 
-PlaceFunction = Callable[[dict[str, Tensor]], Any]
-
-# Whole, under one, over one, and 1.2 frames a second, where fp32 and fp64 round a frame's time differently.
-_SECONDS = (1.0, 0.75, 1.5, 2 / 1.2)
-_SAME = 1e-3  # Fractional positions are fp32, and no rule has steps this fine.
-
-
-def prompts(scheme: Scheme) -> list[list[Item]]:
-    """Each video is longer than it is wide, so that its time decides where the next text goes."""
-    if scheme.rule is None:
-        return [[text(7)]]
-    if side := scheme.tile_side:
-        return [
-            [
-                text(2),
-                Item("image", 1, side, side),
-                text(3),
-                Item("video", 3, side, side, gaps=(4, 4)),
-                text(2),
-            ]
-        ]
-    gaps = (4,) * 5 if scheme.rule.video_time == "timestamps" else ()
-    wide, tall = Item("image", 1, 2, 3), Item("image", 1, 5, 2)
-    videos = [Item("video", 6, 2, 3, seconds, gaps) for seconds in _SECONDS]
-    if scheme.rule.video_time != "seconds":
-        del videos[1:]
-    return [
-        [text(2), wide, text(3), tall, text(2)],
-        *([text(2), video, text(3), tall, text(2)] for video in videos),
-    ]
+PlaceFunction = Callable[[Batch], Any]
+_TIME_CAUSES = {"time_rounded", "time_precision", "shared_timing"}
 
 
-def placement_faults(scheme: Scheme, place: PlaceFunction) -> list[Fault]:
-    """The first example of each cause."""
+class Answer(NamedTuple):
+    ids: Tensor  # float64 [axes, batch, seq]
+    deltas: Tensor | None  # float64 [batch]
+
+
+def read_answer(source: str, scheme: Scheme, case: Case, ids: Tensor, deltas: Tensor | None) -> Answer:
+    shape = [scheme.axes, *case.batch["input_ids"].shape]
+    if list(ids.shape) != shape:
+        raise ValueError(f"{source} must give ids of shape {shape}; got {list(ids.shape)}")
+    if deltas is not None and deltas.numel() != len(case.rows):
+        raise ValueError(f"{source} must give one delta a row, {len(case.rows)}; got {list(deltas.shape)}")
+    for values in (ids, deltas):
+        if values is not None and (values.is_complex() or not values.double().abs().lt(2**63).all()):
+            raise ValueError(f"{source} must give finite, real positions below 2^63")
+    return Answer(ids.cpu().double(), None if deltas is None else deltas.cpu().double().flatten())
+
+
+def ask(place: PlaceFunction, scheme: Scheme, cases: list[Case], report: Report) -> dict[str, Answer]:
+    """A function may take one prompt at a time, as a server's does. The report then says so."""
     if not callable(place):
         raise ValueError(f"positions must be a function of a batch; got {type(place).__name__}")
-    faults: dict[str, Fault] = {}
-    for items in prompts(scheme):
-        wanted = _own_ids(scheme, items)
-        found = _their_ids(place, build_batch(scheme.rule, items), wanted)
-        if not _agree(found, wanted):
-            for fault in _compare(scheme, items, found, wanted):
-                faults.setdefault(fault.cause, fault)
-    return list(faults.values())
+    answers = {}
+    for case in cases:
+        try:
+            answers[case.name] = read_answer("the position function", scheme, case, *_call(place, case))
+        except ValueError as error:
+            if not case.is_padded:
+                raise
+            report.skipped.append(f"the {case.label} batch: {error}")
+    return answers
 
 
-def _own_ids(scheme: Scheme, items: list[Item]) -> Tensor:
-    return scheme.positions(build_batch(scheme.rule, items)).ids[:, 0].double()
+def judge_positions(report: Report, scheme: Scheme, cases: list[Case], answers: Mapping[str, Answer]) -> None:
+    prompts = [case for case in cases if not case.is_padded]
+    batches = [case for case in cases if case.is_padded and case.name in answers]
+    alone = {tuple(case.rows[0]): answers[case.name].ids[:, 0] for case in prompts}
+    faults = [fault for items, ids in alone.items() for fault in prompt_faults(scheme, list(items), ids)]
+    for case in batches:
+        faults += _batch_faults(scheme, case, answers[case.name].ids, alone)
+    with_deltas = [case for case in prompts + batches if answers[case.name].deltas is not None]
+    for case in with_deltas:
+        faults += _offset_faults(scheme, case, answers[case.name])
+    report.faults += _largest(faults)
+
+    media = "with images, several videos and an hour's video" if scheme.rule else "of text"
+    parts = [f"position ids of {format_count(len(prompts), 'prompt')} {media}"]
+    parts += [f"a {case.label} batch" for case in batches]
+    report.checked.append("; ".join(parts + ["decoding offsets"] * bool(with_deltas)))
+    if not with_deltas:
+        report.skipped.append("decoding offsets: no deltas came with the ids")
 
 
-def _their_ids(place: PlaceFunction, batch: dict[str, Tensor], wanted: Tensor) -> Tensor:
+def _call(place: PlaceFunction, case: Case) -> tuple[Tensor, Tensor | None]:
     try:
-        ids = torch.as_tensor(place(batch)).cpu().double()
+        result = place({key: value.clone() for key, value in case.batch.items()})
+        ids, deltas = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+        return torch.as_tensor(ids), None if deltas is None else torch.as_tensor(deltas)
     except (Exception, SystemExit) as error:
         raise ValueError(
             f"the position function did not turn a batch into ids ({format_error(error)})"
         ) from error
-    shape = [len(wanted), 1, wanted.shape[1]]
-    if list(ids.shape) != shape:
-        raise ValueError(f"the position function must return ids of shape {shape}; got {list(ids.shape)}")
-    return ids[:, 0]
 
 
-def _compare(scheme: Scheme, items: list[Item], found: Tensor, wanted: Tensor) -> Iterator[Fault]:
-    """Each item is judged from its own first token, so that one fault is not blamed on all that follows."""
-    before, their_end, our_end = None, 0.0, 0.0
-    for item, span in zip(items, spans(items), strict=True):
-        theirs, ours = (_from_first(ids[:, span]) for ids in (found, wanted))
-        if item.kind == "video" and not _agree(theirs[0], ours[0]):
-            floored = [replace(each, seconds=float(int(each.seconds))) for each in items]
-            timed = (
-                f" at {item.seconds:.3g} s a frame" if scheme.rule and scheme.rule.tokens_per_second else ""
+def _real_rows(case: Case, ids: Tensor) -> list[Tensor]:
+    return [ids[:, row, mask] for row, mask in enumerate(case.batch["attention_mask"].bool())]
+
+
+def _batch_faults(
+    scheme: Scheme, case: Case, ids: Tensor, alone: Mapping[tuple[Item, ...], Tensor]
+) -> Iterator[Fault]:
+    """Against the port's own ids for each row alone. A row may move as a whole: attention can't see that."""
+    for row, (items, found) in enumerate(zip(case.rows, _real_rows(case, ids), strict=True)):
+        wanted = alone.get(tuple(items), own_ids(scheme, items))
+        wanted = wanted + (found[0, 0] - wanted[0, 0])
+        if (errors := gaps(found, wanted)).any():
+            message = (
+                f"row {row} of a {case.label} batch is not placed as it is alone: "
+                f"{describe_tokens(found, wanted, errors)}"
             )
-            times = f"{timed}, frames are at times {_times(theirs, item)}, not {_times(ours, item)}"
-            if _agree(theirs[0], _from_first(_own_ids(scheme, floored)[:, span])[0]):
-                yield Fault("time_rounded", f"time is rounded early, to whole seconds a frame:{times}")
-            else:
-                yield Fault("video_time", f"wrong video time:{times.removeprefix(',')}")
-            theirs, ours = theirs[1:], ours[1:]
-        if not _agree(theirs, ours):
-            token = span.start + int((~torch.isclose(theirs, ours, 0, _SAME)).any(0).nonzero()[0])
-            yield Fault("grid", f"wrong layout within {item.kind}: {_contrast(token, found, wanted)}")
-
-        first = found[:, span.start]
-        if not _agree(first - their_end, wanted[:, span.start] - our_end):
-            if before == "video" and first[0] <= their_end:
-                message = f"the video reaches {their_end:g}, and the text after it starts at {first[0]:g}"
-                yield Fault("text_inside_video", f"text falls inside the video's time: {message}")
-            else:
-                where = f"{item.kind} after {before}" if before else "the prompt"
-                yield Fault(
-                    "start", f"{where} starts at the wrong position: {_contrast(span.start, found, wanted)}"
-                )
-        before, their_end, our_end = item.kind, float(found[:, span].max()), float(wanted[:, span].max())
+            yield Fault("batch", message, float(errors.max()))
 
 
-def _agree(theirs: Tensor, ours: Tensor) -> bool:
-    return torch.allclose(theirs, ours, rtol=0, atol=_SAME)
+def _offset_faults(scheme: Scheme, case: Case, answer: Answer) -> Iterator[Fault]:
+    """Rows whose ids are wrong are left out, since their offsets follow from that."""
+    assert answer.deltas is not None
+    rows = _real_rows(case, answer.ids)
+    placed = scheme.positions(case.batch)
+    wanted = _real_rows(case, placed.ids.double())
+    shifts = [theirs[0, 0] - ours[0, 0] for theirs, ours in zip(rows, wanted, strict=True)]
+    judged = torch.tensor([not gaps(rows[row] - shifts[row], ours).any() for row, ours in enumerate(wanted)])
+    nexts = placed.next + torch.stack(shifts)
+    # Decoders add the delta to a count of the tokens so far, some without the padding and some with it.
+    mask = case.batch["attention_mask"]
+    readings = (answer.deltas + length for length in (mask.sum(1), mask.shape[1]))
+    found = min(readings, key=lambda reading: int((gaps(reading, nexts) * judged).count_nonzero()))
+    if (errors := gaps(found, nexts) * judged).any():
+        row, steps = int(errors.argmax()), float(errors.max())
+        where = f"row {row} of a {case.label} batch" if case.is_padded else "a prompt"
+        message = (
+            f"decoding goes on {format_steps(steps)} off: after {where}, the delta {answer.deltas[row]:g} "
+            f"puts the next token at {found[row]:g}, not {nexts[row]:g}"
+        )
+        yield Fault("decoding_offset", message, steps)
 
 
-def _from_first(ids: Tensor) -> Tensor:
-    return ids - ids[:, :1]
-
-
-def _times(ids: Tensor, video: Item) -> str:
-    stride = video.height * video.width + max(video.gaps, default=0)
-    return _listed(ids[0, ::stride])
-
-
-def _contrast(token: int, found: Tensor, wanted: Tensor) -> str:
-    return f"token {token} is at ({_listed(found[:, token])}), not ({_listed(wanted[:, token])})"
-
-
-def _listed(values: Tensor) -> str:
-    return ", ".join(f"{value:.5g}" for value in values.tolist())
+def _largest(faults: list[Fault]) -> list[Fault]:
+    """The largest example of each cause. In a short video, a fault of timing can look like mere rounding."""
+    if any(fault.cause in _TIME_CAUSES for fault in faults):
+        faults = [fault for fault in faults if fault.cause != "video_time" or (fault.steps or 0) > 1]
+    causes = dict.fromkeys(fault.cause for fault in faults)
+    return [
+        max((fault for fault in faults if fault.cause == cause), key=lambda fault: fault.steps or 0)
+        for cause in causes
+    ]

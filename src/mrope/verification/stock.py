@@ -16,9 +16,9 @@ from mrope.analysis.formatting import format_error
 from mrope.schemes.releases import require_transformers
 from mrope.schemes.sources import Checkpoint
 from mrope.schemes.stored import read_stored
+from mrope.verification.markers import find_markers
 
 MAX_NESTING, MAX_COUNT = 32, 2**16
-_START_MARKER = -1  # No token's id.
 _INSTEAD = "give a function or a probe to check"
 
 
@@ -40,6 +40,9 @@ class Stock:
         except Exception as error:  # Its validation errors share no base class.
             raise ValueError(f"{self.name} refuses this config ({format_error(error)})") from error
         self.config = getattr(config, "thinker_config", config)
+        if (rule := checkpoint.scheme.rule) and rule.audio_token_id is not None:
+            # The Omni models find media by the marker before them, which their configs may leave undefined.
+            self.config.vision_start_token_id = find_markers(rule, checkpoint.config).image_start
 
     def rotate_text(self, x: Tensor, ids: Tensor) -> Tensor:
         config = self.config.get_text_config()
@@ -56,21 +59,14 @@ class Stock:
         rotated: Tensor = modeling.apply_rotary_pos_emb_vision(x[0], x[0], *rotary(x, ids[1:, 0].T))[0]
         return rotated[None]
 
-    def place(self, batch: dict[str, Tensor]) -> Tensor:
+    def place(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         owner = next(kind for kind in _classes(_modeling(self.config)) if "get_rope_index" in vars(kind))
-        model = object.__new__(owner)
-        # The Omni models find media by the marker before them, which their config classes leave undefined.
-        config, media = copy.copy(self.config), batch["mm_token_type_ids"] != 0
-        config.vision_start_token_id = _START_MARKER
+        model, config = object.__new__(owner), self.config
         vars(model).update(config=config, spatial_merge_size=config.vision_config.spatial_merge_size)
-        given = {
-            **batch,
-            "input_ids": batch["input_ids"].masked_fill(media.roll(-1) & ~media, _START_MARKER),
-            "second_per_grids": batch.get("video_second_per_grid"),
-        }
+        given = {**batch, "second_per_grids": batch.get("video_second_per_grid")}
         taken = signature(model.get_rope_index).parameters
-        ids: Tensor = model.get_rope_index(**{key: given[key] for key in given if key in taken})[0]
-        return ids
+        ids, deltas = model.get_rope_index(**{key: given[key] for key in given if key in taken})
+        return ids, deltas
 
 
 def _check_size(value: object, key: str = "", depth: int = 0) -> None:

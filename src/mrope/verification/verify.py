@@ -1,20 +1,23 @@
 """`verify`: does an implementation rotate and place tokens as the model was trained to?"""
 
-import safetensors.torch
 import torch
 
-from mrope.analysis.formatting import format_count, format_error
 from mrope.analysis.specs import allocation_name, checkpoint_of, spec_of
-from mrope.schemes.files import FilePath, check_source, check_target, write_atomically
+from mrope.schemes.engines import engine_warnings
+from mrope.schemes.files import FilePath
+from mrope.schemes.sources import Checkpoint
 from mrope.spec import Spec
+from mrope.verification import position_probe
+from mrope.verification.cases import make_cases
 from mrope.verification.diagnosis import diagnose
+from mrope.verification.exact import exact_spec
 from mrope.verification.identify import NotARotation, measure
-from mrope.verification.placement import PlaceFunction, placement_faults, prompts
-from mrope.verification.probe import FARTHEST, MAX_POSITION, MAX_VALUES, Array, Probe, RotateFunction
+from mrope.verification.placement import PlaceFunction, ask, judge_positions
+from mrope.verification.probe import FARTHEST, MAX_POSITION, Array, Probe, RotateFunction
 from mrope.verification.report import Fault, Report
 from mrope.verification.stock import Stock
+from mrope.verification.tensor_files import TensorFile, write_tensors
 
-_MAX_FILE_BYTES = 16 * MAX_VALUES  # The largest probe in float64, twice over.
 _ABOUT = (
     "x is [batch, seq, heads, dim] and ids is [3 (t, h, w), batch, seq]. Rotate x as queries, in one call "
     "and with no norm, and save the result as y."
@@ -34,7 +37,8 @@ def verify(
 ) -> Report:
     """Check the rotation `fn(x, ids)`, the rule `positions(batch) -> ids`, or both, against `model`.
 
-    With neither, it checks the installed transformers. `fn` is called once, as by `identify`.
+    With neither, it checks the installed transformers. `fn` is called once, as by `identify`. `positions`
+    may return `(ids, deltas)`, and its decoding offsets are then checked too.
 
     >>> rope = mrope.Rope(Spec.chunked(128, (24, 20, 20), base=5e6))
     >>> verify("qwen3-vl", lambda x, ids: rope(x, x, ids)[0]).faults[0].cause
@@ -42,10 +46,10 @@ def verify(
     """
     checkpoint = checkpoint_of(model)
     scheme = checkpoint.scheme
-    report = Report("the given code", spec_of(scheme, vision))
+    report = _new_report("the given code", checkpoint, vision)
     probe = _probe_for(report.wanted, heads, max_position)
-    if vision and positions is not None:
-        raise ValueError("a position function is checked for the language model, not for the vision tower")
+    if positions is not None:
+        _refuse_tower(vision)
     if fn is None and positions is None:
         stock = Stock(checkpoint)
         report.subject = stock.name
@@ -54,9 +58,8 @@ def verify(
     if fn is not None:
         _judge_rotation(report, probe, probe.run(fn, dtype, device))
     if positions is not None:
-        report.faults += placement_faults(scheme, positions)
-        media = "with images and video" if scheme.rule else "of text"
-        report.checked.append(f"position ids of {format_count(len(prompts(scheme)), 'prompt')} {media}")
+        cases = make_cases(checkpoint)
+        judge_positions(report, scheme, cases, ask(positions, scheme, cases, report))
     return report
 
 
@@ -64,22 +67,45 @@ def write_probe(
     model: object,
     path: FilePath,
     *,
+    positions: bool = False,
     vision: bool = False,
     heads: int | None = None,
     max_position: int | None = None,
     overwrite: bool = False,
 ) -> dict[str, list[int]]:
-    """Save float32 `x` and int64 `ids` as safetensors for a port to rotate, and return their shapes."""
-    target = check_target(path, (".safetensors",), overwrite)
-    tensors = _probe_for(spec_of(model, vision), heads, max_position).tensors()
-    write_atomically(target, safetensors.torch.save(tensors, {"about": _ABOUT}))
+    """Save float32 `x` and int64 `ids` as safetensors for a port to rotate, and return their shapes.
+
+    With `positions`, save a processor's batches for a port to place.
+    """
+    if positions:
+        _refuse_tower(vision)
+        if heads is not None or max_position is not None:
+            raise ValueError("heads and max_position have no use in a position probe")
+        tensors, metadata = (
+            position_probe.tensors_of(make_cases(checkpoint_of(model))),
+            position_probe.METADATA,
+        )
+    else:
+        tensors, metadata = (
+            _probe_for(spec_of(model, vision), heads, max_position).tensors(),
+            {"about": _ABOUT},
+        )
+    write_tensors(path, tensors, metadata, overwrite)
     return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
 
 def verify_outputs(model: object, probe: FilePath, outputs: FilePath, *, vision: bool = False) -> Report:
-    """Like `verify`, for a port that rotated the file from `write_probe` and saved the result as `y`."""
-    report = Report("the given outputs", spec_of(model, vision))
-    x, ids = _read_tensors("the probe", probe, "x", "ids")
+    """Like `verify`, for a port that answered either kind of file from `write_probe`."""
+    checkpoint = checkpoint_of(model)
+    report, asked = _new_report("the given outputs", checkpoint, vision), TensorFile("the probe", probe)
+    if position_probe.is_one(asked):
+        _refuse_tower(vision)
+        cases, scheme = make_cases(checkpoint), checkpoint.scheme
+        position_probe.check_unchanged(asked, cases)
+        answers = position_probe.read_answers(TensorFile("the outputs", outputs), scheme, cases, report)
+        judge_positions(report, scheme, cases, answers)
+        return report
+    x, ids = asked["x"], asked["ids"]
     if x.ndim != 4 or x.shape[3] != report.wanted.head_dim or ids.dtype != torch.int64 or not ids.numel():
         raise ValueError(
             f"the probe must be one written for heads of {report.wanted.head_dim} channels; got x of shape "
@@ -88,8 +114,18 @@ def verify_outputs(model: object, probe: FilePath, outputs: FilePath, *, vision:
     made = _probe_for(report.wanted, x.shape[2], int(ids.max()))
     if not all(map(torch.equal, made.tensors().values(), (x.float(), ids))):
         raise ValueError("the probe was changed after it was written; write a new one")
-    _judge_rotation(report, made, made.read(*_read_tensors("the outputs", outputs, "y")))
+    _judge_rotation(report, made, made.read(TensorFile("the outputs", outputs)["y"]))
     return report
+
+
+def _new_report(subject: str, checkpoint: Checkpoint, vision: bool) -> Report:
+    warnings = [] if vision else engine_warnings(checkpoint)
+    return Report(subject, spec_of(checkpoint.scheme, vision), warnings=warnings)
+
+
+def _refuse_tower(vision: bool) -> None:
+    if vision:
+        raise ValueError("positions are checked for the language model, not for the vision tower")
 
 
 def _probe_for(spec: Spec, heads: int | None, max_position: int | None) -> Probe:
@@ -115,24 +151,9 @@ def _judge_rotation(report: Report, probe: Probe, output: Array) -> None:
     except NotARotation as error:
         report.faults.append(Fault("not_a_rotation", f"this is no rotation: {error}"))
         return
-    report.found = measured.spec
+    report.found = exact_spec(measured.spec, measured.uncertainty, measured.noise)
     report.checked[-1] += (
         f": {allocation_name(measured.spec)}, with lengths steady to {measured.noise:.0e} and angles to "
         f"{measured.drift:.0e} radians"
     )
     report.faults += diagnose(measured, report.wanted, probe.max_position + 1)
-
-
-def _read_tensors(kind: str, path: FilePath, *names: str) -> list[torch.Tensor]:
-    source = check_source(kind, path)
-    if source.stat().st_size > _MAX_FILE_BYTES:
-        raise ValueError(f"{kind} may be at most {_MAX_FILE_BYTES >> 20} MiB; {str(path)!r} is larger")
-    try:
-        tensors = safetensors.torch.load_file(source)
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ValueError(
-            f"{kind} cannot be read as safetensors from {str(path)!r} ({format_error(error)})"
-        ) from error
-    if missing := [name for name in names if name not in tensors]:
-        raise ValueError(f"{kind} must hold a tensor named {missing[0]!r}; got {sorted(tensors)!s:.200}")
-    return [tensors[name] for name in names]
