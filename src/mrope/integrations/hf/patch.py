@@ -156,6 +156,10 @@ def _check_prunable(model_type: str, state: Patch) -> None:
     family = family_of(model_type)
     if family is None or not family.video:
         raise ValueError(f"prune_video needs a model that takes video; got the type {model_type!r}")
+    if (rule := state.scheme.rule) and (rule.row_ends or rule.reads_markers):
+        raise ValueError(
+            f"prune_video needs frames that are plain grids of tokens; got the type {model_type!r}"
+        )
     if state.window:
         raise ValueError("prune_video needs full attention; got a sliding window")
 
