@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from mrope.positions.canvas import SIZE_KEYS
 from mrope.positions.rule import Rule
 
 MAX_TOKENS = 2**22
@@ -18,6 +19,7 @@ class Item:
     """One part of a prompt, `frames` x `height` x `width` tokens large. Text is one row.
 
     A frame of tokens lasts `seconds`. `gaps` counts the text tokens between frames, if there are any.
+    `width` includes the token that some families put at the end of each row.
     """
 
     kind: Literal["text", "image", "video"]
@@ -58,6 +60,37 @@ def _of_tiles(batch: dict[str, torch.Tensor], rule: Rule, items: Sequence[Item])
     return batch | {"input_ids": torch.tensor([word, rule.image_token_id])[types], "mm_token_type_ids": types}
 
 
+def _with_markers(
+    batch: dict[str, torch.Tensor], rule: Rule, items: Sequence[Item]
+) -> dict[str, torch.Tensor]:
+    """A rule's markers take the place of the text beside each picture, which has no slices."""
+    markers, types = rule.image_markers or rule.canvas_markers, batch["mm_token_type_ids"][0]
+    assert markers is not None
+    pictures = [
+        (item.kind, item.height, item.width)
+        for item in items
+        if item.kind != "text"
+        for _ in range(item.frames)
+    ]
+    if len(rule.picture_token_ids) == 1 and any(item.kind == "video" for item in items):
+        raise ValueError("this model takes no video")
+    inside = types != 0
+    opens, closes = inside.roll(-1) & ~inside, inside.roll(1) & ~inside
+    if inside[0] or inside[-1] or (opens & closes).any() or opens.sum() != len(pictures):
+        raise ValueError("this model needs a text token of its own on each side of a picture, as its marker")
+    word = min(set(range(8)) - {*markers, *rule.picture_token_ids})
+    tokens = torch.tensor([word, *rule.picture_token_ids])[types]
+    tokens[opens], tokens[closes] = markers[:2]
+    batch, side = batch | {"input_ids": tokens[None]}, rule.merge_size
+    for code, key in SIZE_KEYS.items():
+        sizes = [[height * side, width * side] for kind, height, width in pictures if kind == KINDS[code]]
+        if sizes and rule.canvas_markers:
+            batch[key] = torch.tensor(sizes)
+        elif sizes:
+            batch["image_grid_thw"] = torch.tensor([[1, *size] for size in sizes])
+    return batch | ({"images_per_sample": torch.tensor([len(pictures)])} if rule.image_markers else {})
+
+
 def build_batch(rule: Rule | None, items: Sequence[Item]) -> dict[str, torch.Tensor]:
     check_size(sum(item.tokens for item in items))
     runs = []
@@ -74,13 +107,15 @@ def build_batch(rule: Rule | None, items: Sequence[Item]) -> dict[str, torch.Ten
 
     if rule.tile_side:
         return _of_tiles(batch, rule, items)
+    if rule.reads_markers:
+        return _with_markers(batch, rule, items)
     placeholders = (rule.image_token_id, rule.video_token_id)
     word = min({0, 1, 2, 3} - {*placeholders, rule.audio_token_id})
     batch["input_ids"] = torch.tensor([word, *placeholders])[types]
     side = rule.merge_size
     for kind, depth in (("image", 1), ("video", rule.temporal_merge_size)):
         grids = [
-            [each.frames * depth, each.height * side, each.width * side]
+            [each.frames * depth, each.height * side, (each.width - rule.row_ends) * side]
             for each in items
             if each.kind == kind
         ]

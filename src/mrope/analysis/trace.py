@@ -119,6 +119,8 @@ class _Reader:
             raise ValueError(
                 f"this model takes tiles; give grid:{side}x{side}, or grid:Nx{side}x{side} for N"
             )
+        if self.rule.canvas_markers:
+            raise ValueError("this model cuts pictures into slices; give a thumbnail alone, as grid:HxW")
         return self._resized(_footage(part), self.rule)
 
     def _resized(self, footage: Footage, rule: Rule) -> Item:
@@ -126,15 +128,18 @@ class _Reader:
             check_int("each side in pixels", side, 1, MAX_PIXELS_A_SIDE)
         if not footage.frames:
             _, height, width = self.processor.image_grid(footage)
-            return Item("image", 1, height // rule.merge_size, width // rule.merge_size)
+            return Item("image", 1, height // rule.merge_size, width // rule.merge_size + rule.row_ends)
         if (seconds := footage.frames / footage.fps) > MAX_SECONDS:
             raise ValueError(f"a video may last at most {MAX_SECONDS:,} s; got {seconds:,.0f}")
         sampled = self.processor.sample_video(footage, self.fps)
         merges = (rule.temporal_merge_size, rule.merge_size, rule.merge_size)
         frames, height, width = (side // merge for side, merge in zip(sampled.grid, merges, strict=True))
+        width += rule.row_ends
         return self._with_gaps(Item("video", frames, height, width, sampled.seconds), rule, sampled.stamps)
 
     def _with_gaps(self, video: Item, rule: Rule, stamps: list[float]) -> Item:
+        if rule.canvas_markers:  # One frame closes and the next opens.
+            return replace(video, gaps=(2,) * (video.frames - 1))
         if rule.video_time != "timestamps" or video.frames == 1:
             return video
         if self.frame_gap is not None:

@@ -54,13 +54,15 @@ def _prompts(rule: Rule) -> dict[str, list[Item]]:
         return Item("image", 1, rule.tile_side or height, rule.tile_side or width)
 
     def video(frames: int, height: int, width: int, seconds: float) -> Item:
-        gaps = (4,) * (frames - 1) if rule.video_time == "timestamps" else ()
+        gaps = (4,) * (frames - 1) if rule.video_time == "timestamps" or rule.canvas_markers else ()
         return Item("video", frames, rule.tile_side or height, rule.tile_side or width, seconds, gaps)
 
     def prompt(*media: Item) -> list[Item]:
         """Each ends with an image, which shows where the media before it left off."""
         return [text(2), *(part for item in media for part in (item, text(5))), image(5, 2), text(2)]
 
+    if rule.image_markers:  # It takes no video.
+        return {"images": prompt(image(2, 3)), "text": [text(7)]}
     rates = _SECONDS if rule.video_time == "seconds" else _SECONDS[:1]
     return {
         "images": prompt(image(2, 3)),
@@ -73,7 +75,8 @@ def _prompts(rule: Rule) -> dict[str, list[Item]]:
 def _marked_batch(checkpoint: Checkpoint, items: list[Item]) -> Batch:
     rule = checkpoint.scheme.rule
     batch = {key: value.clone() for key, value in build_batch(rule, items).items()}
-    if rule is None or rule.tile_side:  # A tile's markers are words of the chat template.
+    # A tile's markers are words of the chat template, and those that a rule reads are there already.
+    if rule is None or rule.tile_side or rule.reads_markers:
         return batch
     markers, types = find_markers(rule, checkpoint.config), batch["mm_token_type_ids"][0]
     for span in spans(items):

@@ -56,16 +56,20 @@ def judge_positions(report: Report, scheme: Scheme, cases: list[Case], answers: 
     faults = [fault for items, ids in alone.items() for fault in prompt_faults(scheme, list(items), ids)]
     for case in batches:
         faults += _batch_faults(scheme, case, answers[case.name].ids, alone)
-    with_deltas = [case for case in prompts + batches if answers[case.name].deltas is not None]
+    draws = bool(
+        scheme.rule and scheme.rule.image_markers
+    )  # Its generated tokens follow grids, not an offset.
+    with_deltas = [case for case in prompts + batches if answers[case.name].deltas is not None and not draws]
     for case in with_deltas:
         faults += _offset_faults(scheme, case, answers[case.name])
     report.faults += _largest(faults)
 
     media = "with images, several videos and an hour's video" if scheme.rule else "of text"
+    media = "of text and images" if draws else media
     parts = [f"position ids of {format_count(len(prompts), 'prompt')} {media}"]
     parts += [f"a {case.label} batch" for case in batches]
     report.checked.append("; ".join(parts + ["decoding offsets"] * bool(with_deltas)))
-    if not with_deltas:
+    if not with_deltas and not draws:
         report.skipped.append("decoding offsets: no deltas came with the ids")
 
 

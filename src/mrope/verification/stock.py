@@ -6,6 +6,7 @@ No model is built, so this takes no memory, and nothing that a config names is f
 import copy
 from collections.abc import Mapping
 from importlib import import_module
+from importlib.util import find_spec
 from inspect import signature
 from types import ModuleType
 from typing import Any
@@ -49,8 +50,15 @@ class Stock:
         modeling = _modeling(config)
         rotary = _rotary_class(modeling, vision=False)(config).to(x.device)
         multimodal = hasattr(rotary, "mrope_section")
+        # Where layer types have settings of their own, `load` has seen that those which rotate agree.
+        layer_type = list(rotary.rope_type)[:1] if isinstance(rotary.rope_type, dict) else []
         x = x.transpose(1, 2)
-        rotated: Tensor = modeling.apply_rotary_pos_emb(x, x, *rotary(x, ids if multimodal else ids[0]))[0]
+        tables = rotary(x, ids if multimodal else ids[0], *layer_type)
+        if hasattr(modeling, "apply_rotary_pos_emb"):
+            rotated: Tensor = modeling.apply_rotary_pos_emb(x, x, *tables)[0]
+        else:  # Latent attention writes each pair's two channels half a slice apart, in q and k alike.
+            halves = modeling.apply_rotary_pos_emb_interleave(x, x, *tables)[0]
+            rotated = halves.unflatten(-1, (2, -1)).transpose(-1, -2).flatten(-2)
         return rotated.transpose(1, 2)
 
     def rotate_vision(self, x: Tensor, ids: Tensor) -> Tensor:
@@ -62,7 +70,9 @@ class Stock:
     def place(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         owner = next(kind for kind in _classes(_modeling(self.config)) if "get_rope_index" in vars(kind))
         model, config = object.__new__(owner), self.config
-        vars(model).update(config=config, spatial_merge_size=config.vision_config.spatial_merge_size)
+        vars(model).update(
+            config=config, spatial_merge_size=getattr(config.vision_config, "spatial_merge_size", None)
+        )
         given = {**batch, "second_per_grids": batch.get("video_second_per_grid")}
         taken = signature(model.get_rope_index).parameters
         ids, deltas = model.get_rope_index(**{key: given[key] for key in given if key in taken})
@@ -81,7 +91,11 @@ def _check_size(value: object, key: str = "", depth: int = 0) -> None:
 
 
 def _modeling(config: object) -> ModuleType:
-    return import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    name = type(config).__module__.replace(".configuration_", ".modeling_")
+    # Some types have a config class of their own, and another's model class.
+    return import_module(
+        name if find_spec(name) else require_transformers().MODEL_MAPPING[type(config)].__module__
+    )
 
 
 def _classes(modeling: ModuleType) -> list[Any]:
