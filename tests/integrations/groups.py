@@ -9,7 +9,8 @@ from examples import tiny
 from tests.integrations.conversations import inputs_of, mixes_media, padded, turn, visible
 from tests.integrations.models import IMAGE, VIDEO, assert_same, gradients
 
-SPARSE = [family for family in tiny.FAMILIES if family.startswith("qwen4")]  # Their attention is not ours.
+# Their attention is not ours.
+SPARSE = [family for family in tiny.FAMILIES if family.startswith(("qwen4", "hy_v4"))]
 SERVED = [family for family in (*tiny.FAMILIES, *tiny.TILE_FAMILIES) if family not in SPARSE]
 
 

@@ -57,7 +57,7 @@ def assert_same_cache(actual, expected, real):
             assert_same(*(getattr(layer, name).transpose(1, 2)[real] for layer in (ours, theirs)))
 
 
-@pytest.mark.parametrize("family", SERVED)
+@pytest.mark.parametrize("family", [x for x in SERVED if x != "cohere_compass"])  # It has a sliding window.
 def test_a_prompt_and_what_follows_it_equal_stock(family):
     model, theirs = patched(family), stock(family)
     inputs = inputs_of(model, [prompt_for(model)])

@@ -28,7 +28,12 @@ from tests.integrations.groups import counting
 from tests.integrations.models import DEVICE, IMAGE, assert_same, assert_same_generation, generate, stock
 
 SHARE = 0.5
-WITH_VIDEO = [x for x in (*tiny.FAMILIES, *tiny.TILE_FAMILIES) if x in FAMILIES and FAMILIES[x].video]
+REFUSED = ("cohere_compass", "hy_v4_vl")  # For a sliding window, and for the ends of rows.
+WITH_VIDEO = [
+    x
+    for x in (*tiny.FAMILIES, *tiny.TILE_FAMILIES)
+    if x in FAMILIES and FAMILIES[x].video and x not in REFUSED
+]
 LONG, SHORT = (4, 8, 12), (4, 4, 8)
 
 

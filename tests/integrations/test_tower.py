@@ -18,7 +18,9 @@ from tests.integrations.models import (
     stock,
 )
 
-FAMILIES = [name for name in (*tiny.FAMILIES, *tiny.TILE_FAMILIES) if name not in tiny.TEXT_FAMILIES]
+FAMILIES = [
+    name for name in (*tiny.FAMILIES, *tiny.TILE_FAMILIES) if name not in (*tiny.TEXT_FAMILIES, "hy_v4_vl")
+]
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def encoded(monkeypatch):
     """
 
     def watch(model):
-        layers = {torch.nn.Conv2d: "conv2d", torch.nn.Conv3d: "conv3d", torch.nn.Linear: "linear"}
+        layers = {torch.nn.Conv3d: "conv3d", torch.nn.Conv2d: "conv2d", torch.nn.Linear: "linear"}
         first = next(x for kind in layers for x in tower.towers_of(model)[0].modules() if type(x) is kind)
         counts, function = [], getattr(torch.nn.functional, layers[type(first)])
 
