@@ -16,6 +16,7 @@ from examples.tiny_configs import (
     family_of,
     has_row_ends,
     has_vision_experts,
+    is_installed,
     marker_keys,
 )
 from mrope.schemes import families
@@ -25,9 +26,7 @@ TEXT_FAMILIES = tuple(families.TEXT_FAMILIES)
 MARKER_FAMILIES = ("glm_image", "minicpmv4_7")  # Their inputs have other forms than `sample` makes.
 TILE_FAMILIES = tuple(name for name, row in families.FAMILIES.items() if row.tile_tokens)
 FAMILIES = TEXT_FAMILIES + tuple(
-    name
-    for name in families.FAMILIES
-    if name in transformers.CONFIG_MAPPING and name not in TILE_FAMILIES + MARKER_FAMILIES
+    name for name in families.FAMILIES if is_installed(name) and name not in TILE_FAMILIES + MARKER_FAMILIES
 )
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "labels")

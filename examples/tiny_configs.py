@@ -3,6 +3,7 @@
 from typing import Any
 
 import transformers
+from packaging.version import Version
 
 from mrope.schemes import families
 from mrope.schemes.families import FAMILIES, TEXT_FAMILIES, THINKERS, Decoder, Family
@@ -109,6 +110,12 @@ def config(family: str, base: float = 100.0, vision: Settings | None = None, **t
         **settings,
         **{key: index for index, key in enumerate(markers, text["vocab_size"] - len(markers))},
     )
+
+
+def is_installed(model_type: str) -> bool:
+    """Whether transformers has the type as we know it. In 5.17, Cohere Compass has another rotation."""
+    is_old = Version(transformers.__version__) < Version("5.27")
+    return model_type in transformers.CONFIG_MAPPING and not (is_old and model_type == "cohere_compass")
 
 
 def family_of(config: Any) -> Family | None:

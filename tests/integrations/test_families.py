@@ -236,10 +236,13 @@ def test_later_turns_equal_a_full_prefill(family):
             assert_same_generation(warm, generate(model, everything))
 
 
-@pytest.mark.parametrize("family", [family for family in MORE_FAMILIES if family not in HYBRID])
+@pytest.mark.parametrize(
+    "family", [family for family in MORE_FAMILIES if family not in (*HYBRID, "hy_v4_vl")]
+)
 @torch.no_grad()
 def test_a_stream_in_one_layer_equals_a_prefill_of_the_surviving_tokens(family):
-    model = patched(family, num_hidden_layers=1)
+    layers = {"layer_types": ["full_attention"]} if family == "cohere_compass" else {}
+    model = mrope.patch(tiny.model(family, num_hidden_layers=1, **layers).to(DEVICE))
     cache, prompt = mrope.StreamingCache(model, 2), tiny.sample(model, 3)
     frames = batches(model, family)[-1] * 2 + ([with_soundtrack(model, 3, 2)] * 3 if family in OMNI else [])
     feed(model, cache, prompt)

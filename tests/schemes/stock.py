@@ -10,7 +10,7 @@ import transformers
 from packaging.version import Version
 
 from examples.tiny import MARKER_FAMILIES
-from examples.tiny_configs import has_row_ends, rotary_share
+from examples.tiny_configs import has_row_ends, is_installed, rotary_share
 from mrope.schemes.families import FAMILIES
 
 POSITION = torch.tensor([1, 2, 3])
@@ -49,10 +49,14 @@ def smallest_config(family, text=(), **settings):
     return {"model_type": family, **({"thinker_config": _THINKER | own} if family in OMNI else own)}
 
 
+def needs(model_type):
+    if not is_installed(model_type):
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}, or another one")
+
+
 def document_of(family, text=(), **settings):
     """The same, for a test that needs the family's classes."""
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"transformers {transformers.__version__} has no {family}")
+    needs(family)
     return smallest_config(family, text, **settings)
 
 

@@ -35,6 +35,7 @@ ARCHITECTURES = {
     "paddleocr": Architecture("paddleocr_vl_text"),
 }
 _MAGIC = b"GGUF"
+_ARCHITECTURE = "general.architecture"
 _DIVISORS = "rope_freqs.weight"  # One for each pair. Llama 3's scaling is stored in this way.
 # Each key of the file, after the architecture's name, and what a transformers config calls it.
 _SIZES = {
@@ -67,7 +68,7 @@ def is_gguf(path: str) -> bool:
 def read_gguf(path: str, family: str | None) -> tuple[Scheme, Config]:
     """The scheme, and a transformers config that gives the same. That is empty if none does."""
     metadata, tensors = _read_file(path)
-    name = metadata.get("general.architecture")
+    name = metadata.get(_ARCHITECTURE)
     architecture = _find_architecture(name, family)
     prefix = f"{name}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
@@ -86,10 +87,12 @@ def _read_file(path: str) -> tuple[dict[str, Any], dict[str, Any]]:
         raise ValueError("GGUF files need `pip install mrope[gguf]`") from error
     try:
         reader = MetadataReader(path)
+        name = reader.fields.get(_ARCHITECTURE)
+        wanted = (_ARCHITECTURE, "split.", "GGUF.", f"{name and name.contents()}.")
         metadata = {
             key: _as_written(field.contents(), field.types[0].name)
             for key, field in reader.fields.items()
-            if not key.startswith("tokenizer.")
+            if key.startswith(wanted)
         }
     except (ValueError, KeyError, OverflowError, OSError) as error:
         raise ValueError(f"the GGUF file cannot be read: {error!s:.200}") from error
