@@ -81,7 +81,14 @@ ADDED = {
     },
 }
 # A probe is judged by making its batches again. Other batches need a new version, and the old ones must stay.
-PROBES = {1: {"qwen2.5-vl": "1c0bcc2f3656", "qwen3-vl": "ab364af39c4f", "glm-4.1v": "c31fbb5491fb", "qwen3": "1bc40332f52d"}}
+PROBES = {
+    1: {
+        "qwen2.5-vl": "1c0bcc2f3656",
+        "qwen3-vl": "ab364af39c4f",
+        "glm-4.1v": "c31fbb5491fb",
+        "qwen3": "1bc40332f52d",
+    }
+}
 LAYOUTS = {name: name for name in ("none", "learned", "chunked")}
 LAYOUTS |= {"mine": RELEASED / "schemes/videorope.json", "dynamic": RELEASED / "schemes/dynamic.json"}
 
