@@ -12,7 +12,7 @@ from transformers.video_utils import load_video
 
 import mrope
 from mrope.schemes.presets import PRESETS
-from tests.schemes.stock import WITH_GRIDS, smallest_config
+from tests.schemes.stock import WITHOUT_MARKERS, smallest_config
 
 MARKERS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 
@@ -46,13 +46,14 @@ def test_text_between_frames():
     assert (shown.segments[1].tokens, shown.segments[1].text_between, shown.delta) == (12, 4, -4)
 
 
-@pytest.mark.parametrize("family", WITH_GRIDS)
+@pytest.mark.parametrize("family", WITHOUT_MARKERS)
 def test_every_family_places_an_image_and_a_video(family):
     config = smallest_config(family)
     gap = 4 if mrope.load(config).rule.video_time == "timestamps" else None
     _, image, _, video = mrope.trace(config, [2, "grid:3x5", 1, "grid:2x4x6"], frame_gap=gap).segments
     assert image.ranges == {"t": (2, 2), "h": (2, 4), "w": (2, 6)}
-    assert (video.tokens, video.ranges["w"]) == ((52, (8, 23)) if gap else (48, (8, 13)))
+    last = 23 if gap else 19 if family == "hy_v4_vl" else 13
+    assert (video.tokens, video.ranges["w"]) == (48 + (gap or 0), (8, last))
 
 
 def write_video(path, frames=63, rate=5):
