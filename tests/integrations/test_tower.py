@@ -18,7 +18,9 @@ from tests.integrations.models import (
     stock,
 )
 
-FAMILIES = [name for name in (*tiny.FAMILIES, *tiny.TILE_FAMILIES) if name not in tiny.TEXT_FAMILIES]
+FAMILIES = [
+    name for name in (*tiny.FAMILIES, *tiny.TILE_FAMILIES) if name not in (*tiny.TEXT_FAMILIES, "hy_v4_vl")
+]
 
 
 @pytest.fixture

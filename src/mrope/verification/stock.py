@@ -6,6 +6,7 @@ No model is built, so this takes no memory, and nothing that a config names is f
 import copy
 from collections.abc import Mapping
 from importlib import import_module
+from importlib.util import find_spec
 from inspect import signature
 from types import ModuleType
 from typing import Any
@@ -16,9 +17,9 @@ from mrope.analysis.formatting import format_error
 from mrope.schemes.releases import require_transformers
 from mrope.schemes.sources import Checkpoint
 from mrope.schemes.stored import read_stored
+from mrope.verification.markers import find_markers
 
 MAX_NESTING, MAX_COUNT = 32, 2**16
-_START_MARKER = -1  # No token's id.
 _INSTEAD = "give a function or a probe to check"
 
 
@@ -40,14 +41,24 @@ class Stock:
         except Exception as error:  # Its validation errors share no base class.
             raise ValueError(f"{self.name} refuses this config ({format_error(error)})") from error
         self.config = getattr(config, "thinker_config", config)
+        if (rule := checkpoint.scheme.rule) and rule.audio_token_id is not None:
+            # The Omni models find media by the marker before them, which their configs may leave undefined.
+            self.config.vision_start_token_id = find_markers(rule, checkpoint.config).image_start
 
     def rotate_text(self, x: Tensor, ids: Tensor) -> Tensor:
         config = self.config.get_text_config()
         modeling = _modeling(config)
         rotary = _rotary_class(modeling, vision=False)(config).to(x.device)
         multimodal = hasattr(rotary, "mrope_section")
+        # Where layer types have settings of their own, `load` has seen that those which rotate agree.
+        layer_type = list(rotary.rope_type)[:1] if isinstance(rotary.rope_type, dict) else []
         x = x.transpose(1, 2)
-        rotated: Tensor = modeling.apply_rotary_pos_emb(x, x, *rotary(x, ids if multimodal else ids[0]))[0]
+        tables = rotary(x, ids if multimodal else ids[0], *layer_type)
+        if hasattr(modeling, "apply_rotary_pos_emb"):
+            rotated: Tensor = modeling.apply_rotary_pos_emb(x, x, *tables)[0]
+        else:  # Latent attention writes each pair's two channels half a slice apart, in q and k alike.
+            halves = modeling.apply_rotary_pos_emb_interleave(x, x, *tables)[0]
+            rotated = halves.unflatten(-1, (2, -1)).transpose(-1, -2).flatten(-2)
         return rotated.transpose(1, 2)
 
     def rotate_vision(self, x: Tensor, ids: Tensor) -> Tensor:
@@ -56,21 +67,16 @@ class Stock:
         rotated: Tensor = modeling.apply_rotary_pos_emb_vision(x[0], x[0], *rotary(x, ids[1:, 0].T))[0]
         return rotated[None]
 
-    def place(self, batch: dict[str, Tensor]) -> Tensor:
+    def place(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         owner = next(kind for kind in _classes(_modeling(self.config)) if "get_rope_index" in vars(kind))
-        model = object.__new__(owner)
-        # The Omni models find media by the marker before them, which their config classes leave undefined.
-        config, media = copy.copy(self.config), batch["mm_token_type_ids"] != 0
-        config.vision_start_token_id = _START_MARKER
-        vars(model).update(config=config, spatial_merge_size=config.vision_config.spatial_merge_size)
-        given = {
-            **batch,
-            "input_ids": batch["input_ids"].masked_fill(media.roll(-1) & ~media, _START_MARKER),
-            "second_per_grids": batch.get("video_second_per_grid"),
-        }
+        model, config = object.__new__(owner), self.config
+        vars(model).update(
+            config=config, spatial_merge_size=getattr(config.vision_config, "spatial_merge_size", None)
+        )
+        given = {**batch, "second_per_grids": batch.get("video_second_per_grid")}
         taken = signature(model.get_rope_index).parameters
-        ids: Tensor = model.get_rope_index(**{key: given[key] for key in given if key in taken})[0]
-        return ids
+        ids, deltas = model.get_rope_index(**{key: given[key] for key in given if key in taken})
+        return ids, deltas
 
 
 def _check_size(value: object, key: str = "", depth: int = 0) -> None:
@@ -85,7 +91,11 @@ def _check_size(value: object, key: str = "", depth: int = 0) -> None:
 
 
 def _modeling(config: object) -> ModuleType:
-    return import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
+    name = type(config).__module__.replace(".configuration_", ".modeling_")
+    # Some types have a config class of their own, and another's model class.
+    return import_module(
+        name if find_spec(name) else require_transformers().MODEL_MAPPING[type(config)].__module__
+    )
 
 
 def _classes(modeling: ModuleType) -> list[Any]:
