@@ -36,12 +36,14 @@ PHOTOS = (
 YARN = mrope.YaRN(4, 8192)  # 320 frames take about 25,000 positions.
 # Models that are another one under a scaling, with no more training. One has YaRN's amplitude alone.
 SCALED = {"yarn": ("stock", YARN), "sharpened": ("interleaved", mrope.YaRN(1, 8192, amplitude=1.14))}
-# The tasks, lengths and numbers of videos.
-PLAN = [
-    (["needle", "lookalikes", "order", "place", "reading"], [8], 8),
-    (["needle"], [8, 32, 160], 4),
-    (["needle"], [8, 320], 4),
-]
+PLANS = {
+    "short": [{"tasks": ["needle", "lookalikes", "order", "place", "reading"], "frames": [8], "trials": 8}],
+    "long": [{"frames": [8, 32, 160]}],
+    "longest": [{"frames": [8, 320]}],
+    "pruned": [{"frames": [8, 32, 160], "prune_video": share} for share in (0.5, 0.75)],
+    "stream": [{"frames": [32], "stream_after": 1000}],
+}
+STAGES = ["perplexity", *PLANS]
 DTYPE = "bfloat16"
 
 
@@ -66,10 +68,10 @@ def make(folder: Path, name: str) -> None:
     )
 
 
-def evaluate(folder: Path, names: list[str]) -> None:
+def evaluate(folder: Path, names: list[str], plan: list[dict]) -> None:
     models, video = {name: path_of(folder, name) for name in names}, list(map(sample_clip, CLIPS))
-    for tasks, frames, trials in PLAN:
-        options = {"tasks": tasks, "frames": frames, "trials": trials, "video": video, "dtype": DTYPE}
+    for step in plan:
+        options = {"tasks": ["needle"], "trials": 4, "video": video, "dtype": DTYPE} | step
         results = mrope.evaluate(models, folder / "evaluation", **options, progress=log)
         save(accuracy(results), folder / "evaluation/accuracy.png", overwrite=True)
 
@@ -132,14 +134,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("mrope-trained"))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument(
-        "--stages", nargs="+", choices=["evaluate", "perplexity"], default=["perplexity", "evaluate"]
-    )
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     args = parser.parse_args()
     for name in args.models:
         make(args.out, name)
     for stage in args.stages:
-        {"evaluate": evaluate, "perplexity": perplexity}[stage](args.out, args.models)
+        if stage == "perplexity":
+            perplexity(args.out, args.models)
+        else:
+            evaluate(args.out, args.models, PLANS[stage])
 
 
 if __name__ == "__main__":

@@ -108,6 +108,17 @@ def test_a_later_turn_is_cut_too(family):
     assert_same(actual[real], whole(**inputs).logits[:, begin:][real])
 
 
+def test_a_short_turn_on_a_long_cache_needs_no_mask():
+    model = patched()
+    rows = [turn(model, 3, IMAGE, 20) + turn(model, 3, seed=1)]
+    cache = cache_of(model(**inputs_of(model, rows, 0, -3), use_cache=True))
+    with Largest() as largest:
+        logits = model(**inputs_of(model, rows, -3), past_key_values=cache).logits
+    assert largest.mask == 0
+    assert mrope.describe(model).latest_call == "computed 3 of 3 tokens in one piece"
+    assert_same(logits, stock()(**inputs_of(model, rows)).logits[:, -3:])
+
+
 def test_a_torch_without_the_private_kernel_takes_a_mask(monkeypatch):
     assert internals.attention_with_sums is not None
     monkeypatch.setattr(internals, "attention_with_sums", None)

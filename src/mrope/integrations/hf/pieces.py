@@ -25,8 +25,10 @@ TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
 def is_long(inputs: Inputs) -> bool:
-    tokens = tokens_in(inputs)
-    return tokens.shape[1] > TOKENS.get(tokens.device.type, tokens.shape[1])
+    """A short turn on a long cache is one piece. That spares it a mask, and a copy of the grouped keys."""
+    tokens, cache = tokens_in(inputs), cache_in(inputs)
+    cached = position_cache.length_of(cache) if len(tokens) == 1 and isinstance(cache, DynamicCache) else 0
+    return tokens.device.type in TOKENS and cached + tokens.shape[1] > TOKENS[tokens.device.type]
 
 
 def prefill(run: Callable[[Inputs], Any], decoder: Any, inputs: Inputs, source: Source) -> Any:
@@ -67,9 +69,8 @@ def prefill(run: Callable[[Inputs], Any], decoder: Any, inputs: Inputs, source: 
             cache.layers[layer].crop(-real.shape[1])
         raise
     outputs["last_hidden_state"] = hidden
-    decoder._mrope.log.latest_call = (
-        f"computed {len(found.kept):,} of {real.size:,} tokens in {len(pieces)} pieces"
-    )
+    where = "one piece" if len(pieces) == 1 else f"{len(pieces)} pieces"
+    decoder._mrope.log.latest_call = f"computed {len(found.kept):,} of {real.size:,} tokens in {where}"
     return outputs
 
 

@@ -79,7 +79,7 @@ class StreamingCache(DynamicCache):
         scheme = patch.scheme
         if getattr(processor, "video_processor", None) is None:
             raise ValueError(f"processor must be one that takes video; got {type(processor).__name__}")
-        if scheme.layout and scheme.rule and scheme.rule.video_time != "timestamps":
+        if scheme.layout and scheme.rule and not scheme.rule.places_frames_alone:
             raise ValueError(
                 f"watch needs this model's own layout to place frames in time; got {scheme.layout}"
             )

@@ -60,7 +60,7 @@ def watch(cache: Any, model: Any, processor: Any, scheme: Scheme, pairs: Iterato
             _feed(cache, model, opening.head)
             cache.watched = Watched(opening.tail, next_position(cache).item(), times[0])
         watched, positions = cache.watched, None
-        if rule.video_time == "timestamps":
+        if rule.places_frames_alone:
             cache.start_frame()
         else:
             positions = _start_timed_frame(cache, scheme, frame, times[0])
