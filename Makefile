@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NEWEST_PYTHON ?= 3.15
 OLDEST_PYTHON ?= 3.11
+VLLM ?= 0.36.0
 
-.PHONY: demo test test-newest test-oldest stress bench gpu
+.PHONY: demo test test-newest test-oldest test-engines stress bench gpu
 
 demo: $(VENV)/has-demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -28,6 +29,13 @@ test-oldest: .venv-oldest/bin/uv
 	$< pip install --quiet --python .venv-oldest --editable '.[dev]'
 	touch .venv-oldest/has-demo .venv-oldest/has-dev
 	$(MAKE) demo test VENV=.venv-oldest
+
+# vLLM comes without its own pins, which would bring another torch and several GB of GPU libraries.
+test-engines:
+	$(MAKE) .venv-engines/has-dev VENV=.venv-engines
+	.venv-engines/bin/pip install --quiet --no-warn-conflicts --requirement tests/engines/requirements.txt
+	.venv-engines/bin/pip install --quiet --no-deps vllm==$(VLLM)
+	.venv-engines/bin/pytest -q tests/engines $(ARGS)
 
 stress: $(VENV)/has-dev
 	$(BIN)/python -m tests.stress

@@ -32,6 +32,8 @@ def save(family, scheme, folder):
     model = tiny.model(family, vocab_size=len(processor.tokenizer), vision=vision, **sizes)
     if family.startswith("qwen3"):
         model.config.text_config.rope_parameters["mrope_interleaved"] = True
+    if family.endswith("moe"):
+        model.config.text_config.norm_topk_prob = True  # Published configs have it, and vLLM reads it.
     mrope.patch(model, SCHEMES[scheme](mrope.load(model.config))).save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
@@ -39,6 +41,7 @@ def save(family, scheme, folder):
 
 def _processor(family):
     sizes = {"size": {"shortest_edge": 32**2, "longest_edge": 1024**2}, **_PATCHES}
+    sizes |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}  # vLLM normalizes videos as it does images.
     kind, videos = {
         "qwen2_vl": (transformers.Qwen2VLProcessor, transformers.Qwen2VLVideoProcessor),
         "qwen2_5_vl": (transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor),

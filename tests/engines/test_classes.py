@@ -7,6 +7,8 @@ import peft
 import pytest
 import torch
 import transformers
+from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import CompilationMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.lora.request import LoRARequest
@@ -18,28 +20,10 @@ from tests.engines.checkpoints import PROMPTS, VIDEO, Prompt, pixels
 from tests.engines.parts import build, configure, request
 
 
-@pytest.mark.parametrize(
-    ("family", "scheme", "mode"),
-    [
-        ("qwen2_vl", "videorope", "NONE"),
-        ("qwen2_5_vl", "interleaved", "NONE"),
-        ("qwen2_5_vl", "mhrope", "NONE"),
-        ("qwen3_vl", "chunked-yarn", "NONE"),
-        ("qwen3_vl", "mrope-i", "NONE"),
-        ("qwen2_5_vl", "interleaved", "VLLM_COMPILE"),
-        ("qwen3_vl", "mrope-i", "VLLM_COMPILE"),
-    ],
-)
 @torch.inference_mode()
-def test_the_decoder_equals_that_of_transformers(saved, store, family, scheme, mode):
-    folder = saved(family, scheme)
-    config = configure(folder, enforce_eager=mode == "NONE")
-    config.compilation_config.mode = CompilationMode[mode]  # The default on a GPU, which a CPU turns down.
-    model = build(config, store)
-    patched, processor = (
-        mrope.integrations.from_pretrained(folder),
-        transformers.AutoProcessor.from_pretrained(folder),
-    )
+def check_decoder(folder, config, model):
+    patched = mrope.integrations.from_pretrained(folder).model.language_model
+    processor, errors = transformers.AutoProcessor.from_pretrained(folder), []
     for prompt in PROMPTS[:3]:
         inputs, (tokens, features) = prompt.for_transformers(processor), request(config, prompt)
         placed = mrope.load(folder).positions(inputs)
@@ -47,21 +31,53 @@ def test_the_decoder_equals_that_of_transformers(saved, store, family, scheme, m
         assert (tokens, delta) == (inputs["input_ids"][0].tolist(), placed.deltas.item())
 
         embeds = torch.randn(len(tokens), 256, generator=torch.Generator().manual_seed(0))
-        decoder = patched.model.language_model
-        expected = decoder(inputs_embeds=embeds[None], position_ids=placed.ids).last_hidden_state[0]
+        expected = patched(inputs_embeds=embeds[None], position_ids=placed.ids).last_hidden_state[0]
         # As in the engine, the ids are a view of a wider buffer.
         buffer = torch.nn.functional.pad(ids, (0, 1025 - len(tokens)))
         with set_current_vllm_config(config), set_forward_context(None, config):
             found = model(None, buffer[:, : len(tokens)], inputs_embeds=embeds.clone())
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    assert model.language_model.model.do_not_compile == (mode == "NONE")
+        errors.append(float((found - expected).abs().max()))
+    print(f"\nhidden states are off by {max(errors):.1e}")
+    assert all(error < 1e-4 for error in errors)
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        ("qwen2_vl", "videorope"),
+        ("qwen2_5_vl", "interleaved"),
+        ("qwen2_5_vl", "mhrope"),
+        ("qwen3_vl", "chunked-yarn"),
+        ("qwen3_vl", "mrope-i"),
+    ],
+)
+def test_the_eager_decoder_equals_that_of_transformers(saved, store, family, scheme):
+    config = configure(saved(family, scheme))
+    check_decoder(saved(family, scheme), config, build(config, store))
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("qwen2_5_vl", "interleaved"), ("qwen3_vl", "mrope-i")])
+def test_the_compiled_decoder_does_too_and_again_from_the_cache(
+    saved, store, tmp_path, monkeypatch, family, scheme
+):
+    # This pass rewrites calls of vLLM's GPU kernels, and can't even name them here.
+    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda self, graph: None)
+    configs = [configure(saved(family, scheme), enforce_eager=False) for _ in range(2)]
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    for is_restart, config in enumerate(configs):
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE  # The default on a GPU.
+        config.compilation_config.compile_sizes = []
+        model = build(config, store)
+        check_decoder(saved(family, scheme), config, model)
+        assert model.language_model.model.aot_compiled_fn is not None
+        assert model.language_model.model.was_aot_compile_fn_loaded_from_disk == is_restart
 
 
 def test_compiled_graphs_are_not_shared_between_schemes(saved):
-    config = configure(saved("qwen3_vl", "mrope-i")).model_config
-    before = config.compute_hash()
-    config.hf_config.mrope_scheme = mrope.load(saved("qwen3_vl", "chunked-yarn")).to_dict()
-    assert config.compute_hash() != before
+    config = configure(saved("qwen3_vl", "mrope-i"))
+    before = aot_compile_hash_factors(config)
+    config.model_config.hf_config.mrope_scheme = mrope.load(saved("qwen3_vl", "chunked-yarn")).to_dict()
+    assert aot_compile_hash_factors(config) != before
 
 
 @pytest.mark.parametrize(("scheme", "is_exact"), [("interleaved", True), ("stock", False)])

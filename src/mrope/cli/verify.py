@@ -66,7 +66,7 @@ def verify(
     Example: mrope verify qwen2.5-vl --write-position-probe prompts.safetensors
     """
     for_code = {"--function": function, "--positions": positions, "--dtype": dtype, "--device": device}
-    for_checks = {**for_code, "--probe": probe, "--outputs": outputs}
+    for_checks: dict[str, object] = {**for_code, "--probe": probe, "--outputs": outputs}
     for_x = {"--heads": heads, "--max-position": max_position}
     if (path := write_position_probe) is not None:
         refuse_beside("--write-position-probe", {**for_checks, **for_x, "--write-probe": write_probe})
@@ -83,7 +83,7 @@ def verify(
         )
         return
     if probe is not None and outputs is not None:
-        refuse_beside("--outputs", for_code | for_x)
+        refuse_beside("--outputs", {**for_code, **for_x})
         report = mrope.verify_outputs(model, probe, outputs, vision=vision)
     elif probe is not None or outputs is not None:
         raise ValueError("--probe and --outputs go together; to make a probe, use --write-probe")

@@ -80,7 +80,7 @@ def _scalings(unscaled: Array, found: Array, uncertainty: Array, amplitude: floa
 
 def _round_lengths(low: float, high: float) -> list[int]:
     """Powers of two, then multiples of the largest powers of two and of ten that leave a few between."""
-    lengths = []
+    lengths: list[int] = []
     for radix, places in ((2, 0), (10, 1), (2, 4)):
         unit = radix ** max(int(math.log(high, radix)) - places, 0)
         lengths += range(math.ceil(low / unit) * unit, int(high) + 1, unit)

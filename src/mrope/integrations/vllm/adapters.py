@@ -42,7 +42,7 @@ def _note_manager(load_adapter: Any, manager: Any, args: Any, kwargs: Any) -> An
 
 
 def _read_checked(from_dict: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    (adapter,) = (*args, *kwargs.values())
+    adapter = [*args, *kwargs.values()][0]
     if STORED_KEY in adapter and (manager := _loading_manager.get()) is not None:
         check_adapter(adapter, manager._adapter_manager.model.config)
     return from_dict(*args, **kwargs)
