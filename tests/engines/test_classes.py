@@ -25,6 +25,8 @@ def check_decoder(folder, config, model):
     patched = mrope.integrations.from_pretrained(folder).model.language_model
     processor, errors = transformers.AutoProcessor.from_pretrained(folder), []
     for prompt in PROMPTS[:3]:
+        # vLLM tokenizes before it writes a timestamp, and transformers after, when a space joins its "<".
+        prompt = prompt._replace(text=prompt.text.replace(" <|", "<|"))
         inputs, (tokens, features) = prompt.for_transformers(processor), request(config, prompt)
         placed = mrope.load(folder).positions(inputs)
         ids, delta = model.get_mrope_input_positions(tokens, features)
