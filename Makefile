@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NEWEST_PYTHON ?= 3.15
-OLDEST_PYTHON ?= 3.11
+OLDEST_PYTHON ?= 3.14
 VLLM ?= 0.36.0
 
 .PHONY: demo test test-newest test-oldest test-engines stress bench gpu

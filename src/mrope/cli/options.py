@@ -24,7 +24,7 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 Force = Annotated[bool, Option("--force", help="Replace the file to be written if it exists.")]
 
 
-def numbers(option: str, text: str, kind: type[Number]) -> list[Number]:
+def numbers[Number: (int, float)](option: str, text: str, kind: type[Number]) -> list[Number]:
     try:
         return [kind(number) for number in text.split(",")]
     except ValueError:

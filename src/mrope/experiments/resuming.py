@@ -34,7 +34,7 @@ class Resumable(Protocol):
 Results = TypeVar("Results", bound=Resumable)
 
 
-def add_to_folder(path: FilePath, results: Results) -> Results:
+def add_to_folder[Results: Resumable](path: FilePath, results: Results) -> Results:
     """Save `results` together with what the folder holds, and return the two joined.
 
     The file is read anew each time, so that two experiments in one folder do not undo each other's runs.

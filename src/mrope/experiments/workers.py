@@ -18,7 +18,7 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_in_workers(
+def run_in_workers[Job, Outcome](
     perform: Callable[[Job], Outcome], jobs: Sequence[Job], workers: int
 ) -> Generator[Outcome, None, None]:
     """Each job's outcome as soon as it is there. Closing the generator ends the workers at once."""

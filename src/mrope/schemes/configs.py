@@ -88,7 +88,9 @@ def _find_family(config: Config) -> Family | None:
     return family_of(name)
 
 
-def _borrowed(config: Config, key: str, known: Mapping[str, Part], default: Part) -> Part:
+def _borrowed[Part: (Decoder, Tower)](
+    config: Config, key: str, known: Mapping[str, Part], default: Part
+) -> Part:
     name = read_section(config, key).get("model_type")
     if name is None:
         return default

@@ -18,7 +18,7 @@ from mrope.spec.numbers import check_float
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(
+def patch[Model: nn.Module](
     model: Model, scheme: Scheme | str | None = None, *, deduplicate: bool = True, prune_video: float = 0.0
 ) -> Model:
     """Put this one model on mrope's positions, angles and fused norm and rotation, and return it.
@@ -91,7 +91,7 @@ def patch(
     return model
 
 
-def unpatch(model: Model) -> Model:
+def unpatch[Model: nn.Module](model: Model) -> Model:
     """Undo `patch`, its scheme included, and return the model. One that is not patched is left alone."""
     _check_module(model)
     patched = {x: path for path, x in model.named_modules(prefix="model") if isinstance(x, Override)}

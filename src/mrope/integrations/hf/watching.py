@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from inspect import signature
-from itertools import islice
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ def read_pictures(video: Any, fps: float, longest_side: int) -> Iterator[Any]:
 def watch(cache: Any, model: Any, processor: Any, scheme: Scheme, pairs: Iterator[Any]) -> Iterator[float]:
     rule, size = scheme.rule, video_prompts.pictures_per_frame(processor)
     assert rule is not None
-    while group := list(islice(pairs, size)):
+    for group in batched(pairs, size):
         times, pictures = _read_group(group, -math.inf if cache.watched is None else cache.watched.last_time)
         missing = size - len(group)
         times, pictures = times + times[-1:] * missing, pictures + pictures[-1:] * missing
@@ -90,7 +90,7 @@ def ask(cache: Any, model: Any, processor: Any, question: str, options: dict[str
     return str(processor.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
 
-def _read_group(group: list[Any], latest: float) -> tuple[list[float], list[Any]]:
+def _read_group(group: tuple[Any, ...], latest: float) -> tuple[list[float], list[Any]]:
     times, pictures = [], []
     for pair in group:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
