@@ -44,7 +44,7 @@ PLANS = {
     "stream": [{"frames": [32], "stream_after": 1000}],
 }
 STAGES = ["perplexity", *PLANS]
-DTYPE = "bfloat16"
+DTYPE, STEPS = "float32", 300
 
 
 def path_of(folder: Path, name: str) -> str:
@@ -62,7 +62,7 @@ def make(folder: Path, name: str) -> None:
         mrope.patch(chat.model, mrope.load(chat.model.config).scaled(scaling)).save_pretrained(folder / name)
         return
     began, used = time.perf_counter(), time.process_time()
-    result = mrope.convert(TRAINED, name, folder / name, dtype=DTYPE, progress=log)
+    result = mrope.convert(TRAINED, name, folder / name, steps=STEPS, dtype=DTYPE, progress=log)
     print(
         f"{result}\n{time.perf_counter() - began:.0f} s, and {time.process_time() - used:.0f} s of CPU time"
     )
@@ -95,7 +95,7 @@ def make_samples(chat: Chat) -> dict[str, list[tuple[dict, int]]]:
     """Inputs, each with the number of tokens at its end that are scored."""
     texts = [chat.tokenize(text) for _, text in sorted(topics.items())]
     samples = {"photos": [], "enlarged photos": []}
-    for tokens, count in ((512, 12), (4096, 3)):
+    for tokens, count in ((512, 12), (4096, 1)):
         chosen = [ids[:, :tokens] for ids in texts if ids.shape[1] >= tokens][:count]
         samples[f"text of {tokens}"] = [({"input_ids": ids}, tokens - 1) for ids in chosen]
     question = "Describe this image in detail."
@@ -109,7 +109,10 @@ def make_samples(chat: Chat) -> dict[str, list[tuple[dict, int]]]:
             return_dict=True,
             return_tensors="pt",
         )
-        for kind, inputs in (("photos", chat.encode(question, photo)), ("enlarged photos", dict(enlarged))):
+        kinds = {"photos": chat.encode(question, photo)}
+        if name in PHOTOS[:3]:  # Each of these takes up to 17 tiles.
+            kinds["enlarged photos"] = dict(enlarged)
+        for kind, inputs in kinds.items():
             tokens = chat.model.generate(**inputs, max_new_tokens=64, do_sample=False)
             caption = tokens[:, inputs["input_ids"].shape[1] :]
             samples[kind].append((append_text(inputs, caption), caption.shape[1]))

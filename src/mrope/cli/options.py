@@ -1,10 +1,9 @@
 """The arguments that several commands share."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-Number = TypeVar("Number", int, float)
 SOURCES = "A preset such as qwen3-vl, a hub id, a checkpoint's folder, or a config or saved scheme in JSON."
 
 Model = Annotated[str, Argument(metavar="MODEL", help=SOURCES)]

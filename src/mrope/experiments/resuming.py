@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 from mrope.schemes.files import FilePath, write_atomically
 from mrope.schemes.formats import Document, Format
@@ -29,9 +29,6 @@ class Resumable(Protocol):
 
     @classmethod
     def from_json(cls, text: bytes) -> Self: ...
-
-
-Results = TypeVar("Results", bound=Resumable)
 
 
 def add_to_folder[Results: Resumable](path: FilePath, results: Results) -> Results:

@@ -8,10 +8,6 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
 from multiprocessing.connection import Connection, wait
-from typing import TypeVar
-
-Job = TypeVar("Job")
-Outcome = TypeVar("Outcome")
 
 
 def count_cores() -> int:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import reduce
 from itertools import accumulate
 from math import isqrt
-from typing import Any, TypeVar
+from typing import Any
 
 from mrope.positions.rule import Rule
 from mrope.schemes.families import (
@@ -27,7 +27,6 @@ from mrope.schemes.scheme import Scheme
 from mrope.spec import Spec
 from mrope.spec.numbers import check_int, check_list
 
-Part = TypeVar("Part", Decoder, Tower)
 _UNSCALED = ("default", "mrope")  # Qwen2-VL's first configs say "mrope" where later ones say "default".
 _NOT_OF_A_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section")
 

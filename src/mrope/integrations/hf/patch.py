@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -14,8 +14,6 @@ from mrope.schemes.compatibility import check_fit
 from mrope.schemes.families import DECODERS, INEXPRESSIBLE, MODEL_TYPES, THINKERS, family_of
 from mrope.schemes.releases import require_transformers
 from mrope.spec.numbers import check_float
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def patch[Model: nn.Module](
