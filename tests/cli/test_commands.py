@@ -17,7 +17,8 @@ from mrope.schemes.presets import PRESETS
 from tests.verification.ports import CHUNKED, INTERLEAVED, answer_probe, chunked, place
 
 COMMANDS = ["inspect", "compare", "positions", "explain", "verify", "bench", "study"]
-CONFIG = json.dumps({"model_type": "qwen3_vl", "text_config": {"rope_theta": 5e6}}, indent=1)
+ROPE = {"rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+CONFIG = json.dumps({"model_type": "qwen3_vl", "text_config": {"rope_parameters": ROPE}}, indent=1)
 
 
 @pytest.fixture

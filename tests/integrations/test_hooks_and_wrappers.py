@@ -27,6 +27,7 @@ PATHS = {
     "dropped padding",
     "shared prefixes",
     "equal frames",
+    "prefill in pieces",
 }
 both_orders = pytest.mark.parametrize("patch_first", [True, False])
 

@@ -80,7 +80,7 @@ def test_other_settings_are_never_mixed_in(tmp_path, change, message):
         (lambda text: '{"mine": 1}', "does not hold a study's results"),
         (lambda text: text[:200], "does not hold a study's results"),
         (lambda text: text.replace('"version": 2', '"version": 99'), "of version 99"),
-        (lambda text: text.replace('"scheme_version": 2', '"scheme_version": 99'), "scheme version 99"),
+        (lambda text: text.replace('"scheme_version": 3', '"scheme_version": 99'), "scheme version 99"),
         (lambda text: text.replace('"16x"', '"17x"'), "damaged"),
         (lambda text: text.replace('"task": "order"', '"task": "odor"'), "damaged"),
         (lambda text: json.dumps({**json.loads(text), "runs": 3}), "damaged"),
