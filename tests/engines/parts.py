@@ -1,5 +1,7 @@
 """vLLM's own config, processor and model for a checkpoint, without the engine around them."""
 
+from unittest.mock import patch
+
 import torch
 from torch import nn
 from vllm import EngineArgs
@@ -43,7 +45,8 @@ class CausalAttention(nn.Module):
 
 
 def build(config, store):
-    with set_current_vllm_config(config):
+    # Qwen2-VL's tower looks this kernel up when it is built. These tests never run a tower.
+    with set_current_vllm_config(config), patch.object(torch.ops._C, "gelu_quick", None, create=True):
         init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
         model = initialize_model(config)
