@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.video_utils import VideoMetadata
 
 import mrope
@@ -36,7 +37,15 @@ def save(family, scheme, folder):
         model.config.text_config.norm_topk_prob = True  # Published configs have it, and vLLM reads it.
     mrope.patch(model, SCHEMES[scheme](mrope.load(model.config))).save_pretrained(folder)
     processor.save_pretrained(folder)
+    if family.endswith("moe"):
+        _transpose_experts(f"{folder}/model.safetensors")
     return str(folder)
+
+
+def _transpose_experts(file):
+    """As the published checkpoints have them. transformers reads either way, and vLLM only this one."""
+    weights = {key: (x.mT if ".experts." in key else x).contiguous() for key, x in load_file(file).items()}
+    save_file({key: x.clone() for key, x in weights.items()}, file, {"format": "pt"})
 
 
 def _processor(family):

@@ -20,7 +20,7 @@ import vllm._custom_ops
 from PIL import Image
 
 import mrope
-from tests.engines.checkpoints import IMAGE, PROMPTS
+from tests.engines.checkpoints import PROMPTS
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.ops._C, "cpu_attention_with_kv_cache"), reason="this vLLM has no kernels for CPUs"
@@ -127,10 +127,9 @@ def test_vllm_serve_needs_no_option(saved, tmp_path):
         finally:
             server.terminate()
 
-    prompt = PROMPTS[1]._replace(
-        text=f"<|im_start|>user\n{IMAGE}What is this?<|im_end|>\n<|im_start|>assistant\n"
-    )
-    inputs = prompt.for_transformers(transformers.AutoProcessor.from_pretrained(folder))
+    processor, content[0] = transformers.AutoProcessor.from_pretrained(folder), {"type": "image"}
+    text = processor.apply_chat_template(request["messages"], add_generation_prompt=True)
+    inputs = PROMPTS[1]._replace(text=text).for_transformers(processor)
     assert answer["prompt_token_ids"] == inputs["input_ids"][0].tolist()
     tokens, expected = greedy(mrope.integrations.from_pretrained(folder), inputs)
     (choice,) = answer["choices"]
