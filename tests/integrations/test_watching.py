@@ -50,7 +50,7 @@ def at_once(model, processor, pairs, duration=None, fps=2):
     content = [{"type": "video"}, {"type": "text", "text": QUESTION}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     options = {"do_sample_frames": False, "add_special_tokens": False, "return_tensors": "pt"}
-    inputs = processor(text=[text], videos=[np.stack(video)], video_metadata=[timing], **options)
+    inputs = processor(text=[text], videos=[[np.stack(video)]], video_metadata=[timing], **options)
     inputs.pop("video_metadata", None)
     return model(**inputs.to(DEVICE)).logits[0, -1]
 

@@ -36,7 +36,7 @@ def video_arguments(pictures: Sequence[Any], times: Sequence[float], duration: f
         frames_indices=[round(time * _TICKS) for time in times],
     )
     video = np.stack([np.asarray(picture) for picture in pictures])
-    return {"videos": [video], "video_metadata": [timing], "do_sample_frames": False}
+    return {"videos": [[video]], "video_metadata": [timing], "do_sample_frames": False}
 
 
 def encode_chat(processor: Any, content: Any, **arguments: Any) -> Inputs:
