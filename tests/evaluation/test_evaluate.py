@@ -14,6 +14,7 @@ from mrope.evaluation.scoring import log_likelihoods, prefill
 from mrope.evaluation.tasks import Question, _card, generated_footage
 from mrope.experiments.chat import Chat, append_text
 from mrope.integrations.hf import tower
+from tests.schemes.stock import WRONG_VIDEO_TIME
 
 pytestmark = pytest.mark.hub
 QUICK = {"frames": [8], "tasks": ["place"], "trials": 4}
@@ -22,6 +23,8 @@ QUICK = {"frames": [8], "tasks": ["place"], "trials": 4}
 @pytest.mark.parametrize("family", ["smolvlm", "idefics3", "internvl", "qwen2_5_vl", "qwen3_vl"])
 @torch.no_grad()
 def test_questions_on_one_prefill_score_as_whole_prompts_on_the_stock_model(checkpoint, family):
+    if family == "qwen2_5_vl" and WRONG_VIDEO_TIME:
+        pytest.skip("this release of transformers misplaces the video")
     chat, video = Chat.open(checkpoint(family), "float32", torch.device("cpu")), generated_footage()[:3]
     options = ("cat", "dog", "hippopotamus", "hippodrome")
     questions = [Question("Which one?", 'It is "', options, 0, 0), Question("And now?", "A ", options, 0, 0)]
