@@ -21,7 +21,7 @@ from mrope.evaluation.plot import accuracy
 from mrope.experiments.chat import Chat, append_text
 from mrope.integrations.hf import tower
 
-MODELS = ("stock", "yarn", "chunked", "interleaved", "sharpened")
+MODELS = ("stock", "yarn", "chunked", "interleaved")
 CLIPS = ("bigbuckbunny.mp4", "bikes.mp4", "carphone_pristine.mp4")
 PHOTOS = (
     "astronaut.png",
@@ -34,8 +34,6 @@ PHOTOS = (
     "rocket.jpg",
 )
 YARN = mrope.YaRN(4, 8192)  # 320 frames take about 25,000 positions.
-# Models that are another one under a scaling, with no more training. One has YaRN's amplitude alone.
-SCALED = {"yarn": ("stock", YARN), "sharpened": ("interleaved", mrope.YaRN(1, 8192, amplitude=1.14))}
 PLANS = {
     "short": [{"tasks": ["needle", "lookalikes", "order", "place", "reading"], "frames": [8], "trials": 8}],
     "long": [{"frames": [8, 32, 160]}],
@@ -54,12 +52,10 @@ def path_of(folder: Path, name: str) -> str:
 def make(folder: Path, name: str) -> None:
     if name == "stock" or (folder / name).exists():
         return
-    if name in SCALED:
-        original, scaling = SCALED[name]
-        make(folder, original)
-        chat = Chat.open(path_of(folder, original), "float32", torch.device("cpu"))
+    if name == "yarn":
+        chat = Chat.open(TRAINED, "float32", torch.device("cpu"))
         chat.processor.save_pretrained(folder / name)
-        mrope.patch(chat.model, mrope.load(chat.model.config).scaled(scaling)).save_pretrained(folder / name)
+        mrope.patch(chat.model, mrope.load(TRAINED).scaled(YARN)).save_pretrained(folder / name)
         return
     began, used = time.perf_counter(), time.process_time()
     result = mrope.convert(TRAINED, name, folder / name, steps=STEPS, dtype=DTYPE, progress=log)

@@ -18,6 +18,7 @@ def accuracy(results: Results) -> Figure:
         lengths = sorted({frames for by_frames in by_model.values() for frames in by_frames})
         panel.set_title(f"{task}: {TASKS[task].title}", fontsize=11)
         panel.set_xticks([math.log2(frames) for frames in lengths], map(str, lengths))
+        panel.set_xlim(math.log2(lengths[0]) - 0.4, math.log2(lengths[-1]) + 0.4)
         panel.set_xlabel("frames")
         for name, by_frames in by_model.items():
             index = names.index(name)
