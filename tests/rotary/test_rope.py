@@ -293,6 +293,7 @@ def test_overlap_is_checked_on_each_call_of_a_known_shape():
         rope(q, q, ids, inplace=True)
 
 
+@pytest.mark.usefixtures("fresh_plans")  # Plans that another test left would spare these their own.
 def test_plans_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(eager, "_MAX_PLANS", 4)
     for length in range(20, 30):
