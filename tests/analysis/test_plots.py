@@ -1,5 +1,6 @@
 """The figures hold the numbers that real rotations give, and are saved safely."""
 
+import tracemalloc
 from xml.etree import ElementTree
 
 import matplotlib
@@ -29,7 +30,7 @@ def test_periods():
         pairs = [pair for pair, axis in enumerate(INTERLEAVED) if axis == name]
         assert (list(line.get_xdata()), line.get_color()) == (pairs, COLOURS[name])
         np.testing.assert_allclose(line.get_ydata(), 2 * np.pi / table(5e6)[pairs].numpy(), rtol=1e-6)
-    colours = [to_hex(cell / 255).upper() for cell in strip.images[0].get_array()[0]]
+    colours = [to_hex(cell).upper() for cell in strip.images[0].get_array()[0]]
     assert colours == [COLOURS[axis] for axis in INTERLEAVED]
 
 
@@ -56,6 +57,51 @@ def test_the_parts_of_a_trace_are_marked():
     top = plots.ids(mrope.trace("qwen2-vl", [1, "grid:2x3", 3, "grid:2x3x4"])).axes[0]
     assert [(span.get_x() + 0.5, span.get_width()) for span in top.patches] == [(1, 6), (10, 24)]
     assert [name.get_text().strip() for name in top.texts] == ["image", "text", "video"]
+
+
+@pytest.mark.parametrize("model", ["qwen2.5-vl", "qwen3-vl"])
+def test_a_long_video_has_an_overview_and_three_frames(model):
+    trace = mrope.trace(model, ["grid:2x2", 500, "grid:384x9x16", 8])
+    rows = trace.positions.ids[:, 0].numpy()
+    overview, *zoomed = plots.ids(trace).axes
+    for values, line in zip(rows, overview.lines, strict=False):
+        starts, extremes = line.get_xdata()[::2], line.get_ydata().reshape(-1, 2)
+        assert extremes.tolist() == [[min(part), max(part)] for part in np.split(values, starts[1:])]
+    assert overview.lines[3].get_slope() == 1
+
+    tokens = zoomed[0].lines[0].get_xdata()
+    t, h, w = (panel.lines[0].get_ydata() for panel in zoomed)
+    assert np.array_equal([t, h, w], rows[:, tokens])
+    assert (np.unique(t, return_counts=True)[1] > 100).sum() == 3
+    assert (h[:144] - h[0]).tolist() == np.arange(9).repeat(16).tolist()
+    assert (w[:144] - w[0]).tolist() == list(range(16)) * 9
+    marked = overview.patches[0]
+    assert (marked.get_x(), marked.get_x() + marked.get_width()) == (tokens[0], tokens[-1])
+    assert [name.get_text().strip() for name in zoomed[0].texts] == ["video"]
+
+
+def test_the_zoomed_view_leaves_out_the_text_around_an_image():
+    figure = plots.ids(mrope.place([mrope.Text(300), mrope.Image(4, 5), mrope.Text(300)]))
+    assert list(figure.axes[1].lines[0].get_xdata()) == list(range(300, 320))
+
+
+@pytest.mark.parametrize("model", ["qwen3-vl", "llama-2"])
+def test_long_text_has_only_the_overview(model):
+    (overview,) = plots.ids(mrope.trace(model, [5000])).axes
+    assert overview.lines[0].get_ydata()[[0, -1]].tolist() == [0, 4999]
+
+
+@pytest.mark.parametrize("part", ["grid:3000x26x46", "grid:2048x2048"])
+def test_millions_of_tokens_are_drawn_with_few_points(part):
+    trace = mrope.trace("qwen2.5-vl", [part])
+    tracemalloc.start()
+    try:
+        figure = plots.ids(trace)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < trace.positions.ids.nbytes / 2
+    assert max(len(line.get_xdata()) for panel in figure.axes for line in panel.lines) <= 4096
 
 
 @pytest.mark.parametrize("draw", [plots.periods, plots.similarity, plots.frame])

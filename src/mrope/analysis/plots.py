@@ -1,8 +1,10 @@
-"""Matplotlib figures of what a layout does. They need `pip install mrope[plot]`, and no display."""
+"""Matplotlib figures of what a layout does. They need `mrope[plot]`, and no display."""
 
 import io
+import math
 import os
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from mrope.spec.numbers import check_int
 
 try:
     from matplotlib.axes import Axes
+    from matplotlib.colors import to_rgb
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
@@ -29,6 +32,11 @@ if TYPE_CHECKING:
 MAX_DISTANCE, MAX_SIDE, MAX_TOKENS = 100_000, 512, 2**22
 _MARKERS = {"t": "o", "h": "s", "w": "^"}  # So that the axes stay apart in grey, too.
 _LONGEST_TITLE = 44
+_SHORT_PROMPT = 150  # Up to this many tokens, each has room for a marker of its own.
+_MOST_ZOOMED = 4096  # With more tokens, the rows of a frame run together.
+_NAME_INCHES = 0.4  # A narrower part of a prompt has no room for its name.
+_HIGHLIGHT = "#E69F00"
+_OVERVIEW_BINS = 1000  # More than the panel has pixels.
 
 # One model, or several under their titles. A model is a Spec, or anything that `load` takes.
 Models = object
@@ -54,9 +62,9 @@ def periods(models: Models) -> Figure:
         dots.grid(axis="y", color="0.9")
         if each.bands:
             dots.legend(loc="upper left", frameon=False, handletextpad=0.1, borderaxespad=0.2, fontsize=9)
-        cells = [[_rgb(COLOURS[name]) for name in row] for row in each.letters]
+        cells = [[to_rgb(COLOURS[name]) for name in row] for row in each.letters]
         edges = (-0.5, len(frequencies) - 0.5, 1, 0)
-        strip.imshow(np.array(cells, np.uint8), aspect="auto", extent=edges, interpolation="nearest")
+        strip.imshow(cells, aspect="auto", extent=edges, interpolation="nearest")
         strip.set(xlabel="pair", yticks=[], xlim=(-1.5, len(frequencies) + 0.5))
         strip.spines[:].set_visible(False)
         strip.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -126,24 +134,37 @@ def frame(models: Models, height: int = 33, width: int = 33) -> Figure:
 
 
 def ids(prompt: "Positions | Trace", title: str = "") -> Figure:
-    """The t, h and w ids along the first row of `prompt`. A `Trace` also has its images and video shaded."""
-    rows = getattr(getattr(prompt, "positions", prompt), "ids", None)
-    if rows is None or not rows.numel() or rows.shape[2] > MAX_TOKENS:
+    """The t, h and w ids along the first row of `prompt`. A `Trace` also has its images and video shaded.
+
+    A long prompt is drawn as an overview, beside a zoomed view of a few frames if it has any.
+    """
+    batch = getattr(getattr(prompt, "positions", prompt), "ids", None)
+    if batch is None or not batch.numel() or batch.shape[2] > MAX_TOKENS:
         raise ValueError(
             f"prompt must be Positions or a Trace of 1 to {MAX_TOKENS:,} tokens; got {prompt!r:.80}"
         )
-    figure, panels = _grid({title: None}, len(rows), 1.2 + 1.1 * len(rows), 7.5, sharex=True, sharey=True)
-    for panel, name, values in zip(panels[:, 0], AXIS_NAMES, rows[:, 0].cpu().numpy(), strict=False):
-        marker = _MARKERS[name] if len(values) <= 150 else None
-        panel.plot(
-            values, color=COLOURS[name], drawstyle="steps-mid", linewidth=1, marker=marker, markersize=3
-        )
-        panel.set_ylabel(f"{name} ({LONG_NAMES[name]})" if len(rows) > 1 else "")
+    rows, segments = batch[:, 0].cpu().numpy(), getattr(prompt, "segments", [])
+    axes, tokens = rows.shape
+    if tokens <= _SHORT_PROMPT:
+        figure, panels = _grid({title: None}, axes, 1.2 + 1.1 * axes, 7.5, sharex=True, sharey=True)
+        _draw_tokens(panels[:, 0], rows, segments, range(tokens))
+    else:
+        zoom = _few_frames(rows)
+        figure = Figure((11 if zoom else 8.4, 4.5), layout="constrained")
+        figure.suptitle(_title(title), fontsize=11, parse_math=False, usetex=False)
+        grid = figure.add_gridspec(axes, 2 if zoom else 1)
+        _draw_overview(figure.add_subplot(grid[:, 0]), rows, segments, zoom)
+        figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+        if zoom:
+            panels = grid[:, 1].subgridspec(axes, 1).subplots(sharex=True, squeeze=False)
+            panels[0, 0].set_title(f"Zoomed view: tokens {zoom[0]:,} to {zoom[-1]:,}", fontsize=10)
+            _draw_tokens(panels[:, 0], rows, segments, zoom)
+    for panel in figure.axes:
+        panel.spines[["top", "right"]].set_visible(False)
         panel.grid(axis="y", color="0.9")
-    _mark_segments(panels[:, 0], getattr(prompt, "segments", []), rows.shape[2])
-    panel.set_xlabel("token index")
-    for axis in (panel.xaxis, panel.yaxis):
-        axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+            axis.set_major_formatter("{x:,.10g}")
     figure.supylabel("position id (steps)", fontsize=10)
     return figure
 
@@ -175,25 +196,75 @@ def _grid(
     for panel in panels.flat:
         panel.spines[["top", "right"]].set_visible(False)
     for panel, title in zip(panels[0], titles, strict=True):
-        _set_title(panel, printable(title))
+        panel.set_title(_title(title), fontsize=11, parse_math=False, usetex=False)
     return figure, panels
 
 
-def _mark_segments(panels: NDArray[Any], segments: "list[Segment]", tokens: int) -> None:
-    start, top = -0.5, panels[0]
+def _few_frames(rows: NDArray[Any]) -> range | None:
+    """The tokens of about three frames or images, from the middle of all. None if t = h = w throughout."""
+    visual = np.flatnonzero((rows != rows[0]).any(axis=0))
+    if not visual.size:
+        return None
+    # A frame is a run of tokens with the same t.
+    bounds = np.flatnonzero(np.r_[True, rows[0, 1:] != rows[0, :-1], True])
+    after = np.searchsorted(bounds, visual[len(visual) // 2], side="right")
+    start, end = bounds[after - 1 : after + 1]
+    stop = start + np.clip(3 * (end - start), _SHORT_PROMPT, _MOST_ZOOMED)
+    # Text after the last frame is left out, since its ids would set the scale.
+    shown = visual[slice(*np.searchsorted(visual, [start, stop]))]
+    return range(start, shown[-1] + 1 if shown.size else stop)
+
+
+def _draw_overview(panel: Axes, rows: NDArray[Any], segments: "list[Segment]", zoom: range | None) -> None:
+    """Only the lowest and highest id of each bin are drawn, so that any number of tokens costs the same."""
+    axes, tokens = rows.shape
+    starts = np.arange(0, tokens, math.ceil(tokens / _OVERVIEW_BINS))
+    for index, (name, values) in enumerate(zip(AXIS_NAMES, rows, strict=False)):
+        extremes = np.column_stack([np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)])
+        # The axes often coincide, so each line is wider than the one above it.
+        style: dict[str, Any] = {"color": COLOURS[name], "linewidth": 1.5 + 2 * index, "zorder": 5 - index}
+        label = f"{name} ({LONG_NAMES[name]})" if axes > 1 else "position"
+        panel.plot(starts.repeat(2), extremes.ravel(), label=label, **style)
+    panel.axline((0, 0), slope=1, color="0.3", linestyle=":", linewidth=1, label="one position per token")
+    if zoom:
+        panel.axvspan(zoom[0], zoom[-1], color=_HIGHLIGHT, alpha=0.4, zorder=1, label="zoomed view")
+    _mark_segments([panel], segments, range(tokens))
+    panel.set_title(f"Whole prompt: {tokens:,} tokens, with ids up to {rows.max():,.0f}", fontsize=10)
+    panel.set_xlabel("token index")
+
+
+def _draw_tokens(panels: NDArray[Any], rows: NDArray[Any], segments: "list[Segment]", shown: range) -> None:
+    for panel, name, values in zip(panels, AXIS_NAMES, rows[:, shown], strict=False):
+        marker = _MARKERS[name] if rows.shape[1] <= _SHORT_PROMPT else None
+        panel.plot(
+            shown,
+            values,
+            color=COLOURS[name],
+            drawstyle="steps-mid",
+            linewidth=1,
+            marker=marker,
+            markersize=3,
+        )
+        panel.set_ylabel(f"{name} ({LONG_NAMES[name]})" if len(rows) > 1 else "")
+    _mark_segments(list(panels), segments, shown)
+    panels[-1].set_xlabel("token index")
+
+
+def _mark_segments(panels: list[Axes], segments: "list[Segment]", shown: range) -> None:
+    top = panels[0]
     low, high = top.get_ylim()
-    top.set_ylim(low, high + (high - low) / 5)  # Room for the names.
-    for segment in segments:
-        end = start + segment.tokens
-        for panel in panels if segment.kind != "text" else ():
-            panel.axvspan(start, end, facecolor="0.94", edgecolor="0.8", linewidth=0.5, zorder=0)
-        if segment.tokens > tokens / 20:  # A narrower part has no room for its name.
-            top.text(start, 0.98, f" {segment.kind}", transform=top.get_xaxis_transform(), va="top", size=9)
-        start = end
+    top.set_ylim(low, high + (high - low) * len(panels) / 15)  # Room for the names.
+    for segment, end in zip(segments, accumulate(each.tokens for each in segments), strict=True):
+        left, right = max(end - segment.tokens, shown.start) - 0.5, min(end, shown.stop) - 0.5
+        if left < right and segment.kind != "text":
+            for panel in panels:
+                panel.axvspan(left, right, facecolor="0.94", edgecolor="0.8", linewidth=0.5, zorder=0)
+        if (right - left) / len(shown) * top.bbox.width > _NAME_INCHES * top.figure.dpi:
+            top.text(left, 0.98, f" {segment.kind}", transform=top.get_xaxis_transform(), va="top", size=9)
 
 
-def _set_title(panel: Axes, title: str) -> None:
-    panel.set_title(shorten(title, _LONGEST_TITLE), fontsize=11, parse_math=False, usetex=False)
+def _title(text: str) -> str:
+    return shorten(printable(text), _LONGEST_TITLE)
 
 
 def _axis_label(name: str, each: Spectrum) -> str:
@@ -211,7 +282,3 @@ def _summed_cosines(frequencies: list[float], steps: NDArray[Any]) -> NDArray[An
     for frequency, count in zip(*np.unique(frequencies, return_counts=True), strict=True):
         total += count * np.cos(frequency * steps)
     return total
-
-
-def _rgb(colour: str) -> list[int]:
-    return list(bytes.fromhex(colour[1:]))
