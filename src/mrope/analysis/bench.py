@@ -74,28 +74,26 @@ def bench(
         raise ValueError(f"seconds must be at most {MAX_SECONDS}; got {seconds:g}")
     if dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be torch's float32, bfloat16 or float16; got {dtype!r}")
-    place = read_device(device)
+    device = read_device(device)
     decoder = find_decoder(checkpoint.config)[0] if checkpoint.config else Decoder({})
     normed, gated = decoder.qk_norm if norm is None else norm, decoder.gated
 
     names = ["mrope", "eager", "compiled"] if compiled else ["mrope", "eager"]
     steps, timings = len(names) + 1, []
     for index, length in enumerate(lengths):
-        workload = Workload(spec, counts, length, dtype, place, normed, backward, gated)
+        workload = Workload(spec, counts, length, dtype, device, normed, backward, gated)
         works = {}
         for step, name in enumerate(names, index * steps):
             progress(step, len(lengths) * steps, f"{format_count(length, 'token')}: preparing {name}")
             works[name] = _prepared(workload, name)
         progress(step + 1, len(lengths) * steps, f"{format_count(length, 'token')}: timing")
-        times = race(works, seconds, _clock(place))
+        times = race(works, seconds, _clock(device))
         timings.append(Timing(length, times, min(times[name] for name in names[1:]) / times["mrope"]))
 
-    on_cpu = place.type == "cpu"
-    machine = (
-        f"CPU, {format_count(torch.get_num_threads(), 'thread')}"
-        if on_cpu
-        else torch.cuda.get_device_name(place)
-    )
+    if device.type == "cpu":
+        machine = f"CPU, {format_count(torch.get_num_threads(), 'thread')}"
+    else:
+        machine = torch.cuda.get_device_name(device)
     return Bench(
         work_name(normed, backward),
         counts,

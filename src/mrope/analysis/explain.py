@@ -72,7 +72,7 @@ def explain(
     after, pairs = list(before), []
     for (a, b), axis, rate in zip(channels(spec.pairing, len(row)), row, spec.frequencies, strict=True):
         frequency = 0.0 if axis == UNROTATED else rate
-        angle = frequency and frequency * where[AXIS_NAMES.index(axis)]
+        angle = frequency * where[AXIS_NAMES.index(axis)] if frequency else 0.0
         cos, sin = spec.amplitude * math.cos(angle), spec.amplitude * math.sin(angle)
         x, y = before[a], before[b]
         after[a], after[b] = x * cos - y * sin, x * sin + y * cos
@@ -85,6 +85,6 @@ def _numbers(name: str, values: object, fewest: int, most: int) -> list[float]:
     numbers = [
         check_float(f"each number of {name}", value) for value in check_list(name, values, fewest, most)
     ]
-    if (largest := max(numbers, key=abs)) > _LARGEST or largest < -_LARGEST:
+    if abs(largest := max(numbers, key=abs)) > _LARGEST:
         raise ValueError(f"each number of {name} must be within 2^53 of 0; got {largest:g}")
     return numbers

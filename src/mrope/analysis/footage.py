@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mrope.analysis.formatting import format_error
-from mrope.analysis.media import is_image_file, open_video, read_footage
+from mrope.analysis.media import is_image_file, open_video, read_size
 from mrope.schemes.files import FilePath, check_source
 
 try:
@@ -70,15 +70,15 @@ def sample_pictures(file: Path, most: int, longest_side: int) -> list[Picture]:
     if is_image_file(file):
         return [read_image(file, longest_side)]
     try:
-        footage = read_footage(file)
+        size = read_size(file)
     except ValueError as error:
         raise ValueError(f"{str(file)!r}: {error}") from error
-    fps = min(1, most * footage.fps / footage.frames)
+    fps = min(1, most * size.fps / size.frames)
     return [picture for _, picture in read_video(file, fps, longest_side)][:most]
 
 
 def _shrunk(image: Picture, longest_side: int) -> Picture:
-    if image.has_transparency_data:  # Or black text on a clear ground would be lost.
+    if image.has_transparency_data:  # Or black text on a transparent background would be lost.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
     image.thumbnail((longest_side, longest_side))

@@ -17,7 +17,7 @@ _USE_GRID = "give a checkpoint that has its processor's files, or sizes in token
 
 
 @dataclass(frozen=True)
-class Footage:
+class MediaSize:
     """A size in pixels. An image has no frames."""
 
     width: int
@@ -27,7 +27,7 @@ class Footage:
 
 
 @dataclass(frozen=True)
-class Sampled:
+class SampledVideo:
     """A video's (t, h, w) in patches, the seconds that each t stands for, and the time at its middle."""
 
     grid: list[int]
@@ -35,7 +35,7 @@ class Sampled:
     stamps: list[float]
 
 
-def read_footage(path: Path) -> Footage:
+def read_size(path: Path) -> MediaSize:
     """Only headers are read, and a video's packets where its header does not count them."""
     require_transformers()
     try:
@@ -47,13 +47,13 @@ def read_footage(path: Path) -> Footage:
         if is_image_file(path):
             with Image.open(path) as image:
                 sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-                return Footage(image.height, image.width) if sideways else Footage(image.width, image.height)
+                return MediaSize(image.height, image.width) if sideways else MediaSize(*image.size)
         with open_video(path) as container:
             for stream in container.streams.video[:1]:
                 frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
                 codec, rate = stream.codec_context, stream.average_rate or stream.guessed_rate
                 if frames and rate and codec is not None and codec.width:
-                    return Footage(codec.width, codec.height, frames, float(rate))
+                    return MediaSize(codec.width, codec.height, frames, float(rate))
     except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
         raise ValueError(f"the file is no image or video that can be read ({format_error(error)})") from error
     raise ValueError("the file has no video frames")
@@ -80,14 +80,14 @@ class Processor:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
 
-    def image_grid(self, image: Footage) -> list[int]:
+    def image_grid(self, image: MediaSize) -> list[int]:
         processor = self._images
-        with _refusals():
-            made = processor(_blank(3, image.height, image.width), input_data_format="channels_first")
-        grid: list[int] = made["image_grid_thw"][0].tolist()
+        with _processor_errors():
+            outputs = processor(_blank(3, image.height, image.width), input_data_format="channels_first")
+        grid: list[int] = outputs["image_grid_thw"][0].tolist()
         return grid
 
-    def sample_video(self, video: Footage, fps: float) -> Sampled:
+    def sample_video(self, video: MediaSize, fps: float) -> SampledVideo:
         processor = self._videos
         from transformers.video_utils import VideoMetadata
 
@@ -97,8 +97,8 @@ class Processor:
         family = self._checkpoint.family
         if family and family.frame_pixels:
             options["size"] = _pixel_range(*family.frame_pixels)
-        with _refusals():
-            made = processor(
+        with _processor_errors():
+            outputs = processor(
                 _blank(video.frames, 3, video.height, video.width),
                 video_metadata=metadata,
                 fps=fps,
@@ -107,12 +107,12 @@ class Processor:
                 input_data_format="channels_first",
                 **options,
             )
-        metadata, depth = made["video_metadata"][0], processor.temporal_patch_size
+        metadata, depth = outputs["video_metadata"][0], processor.temporal_patch_size
         times = [int(index) / video.fps for index in metadata.frames_indices]
         stamps = [(times[at] + times[at : at + depth][-1]) / 2 for at in range(0, len(times), depth)]
         # The Omni processors go by the rate that was asked for, and the others by the one that came out.
         rate = fps if family and family.has_audio else metadata.sampled_fps
-        return Sampled(made["video_grid_thw"][0].tolist(), depth / rate, stamps)
+        return SampledVideo(outputs["video_grid_thw"][0].tolist(), depth / rate, stamps)
 
     @cached_property
     def _images(self) -> Any:
@@ -149,7 +149,7 @@ def _blank(*shape: int) -> torch.Tensor:
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def _processor_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:

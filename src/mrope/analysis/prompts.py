@@ -48,7 +48,7 @@ def spans(items: Sequence[Item]) -> list[slice]:
     return list(map(slice, ends, ends[1:]))
 
 
-def _of_tiles(batch: dict[str, torch.Tensor], rule: Rule, items: Sequence[Item]) -> dict[str, torch.Tensor]:
+def _with_tiles(batch: dict[str, torch.Tensor], rule: Rule, items: Sequence[Item]) -> dict[str, torch.Tensor]:
     for item in items:
         if item.kind != "text" and not item.height == item.width == rule.tile_side:
             raise ValueError(
@@ -56,8 +56,9 @@ def _of_tiles(batch: dict[str, torch.Tensor], rule: Rule, items: Sequence[Item])
                 f"got {item.height}x{item.width}"
             )
     types = batch["mm_token_type_ids"].clamp(max=1)
-    word = int(rule.image_token_id == 0)
-    return batch | {"input_ids": torch.tensor([word, rule.image_token_id])[types], "mm_token_type_ids": types}
+    text_id = int(rule.image_token_id == 0)
+    input_ids = torch.tensor([text_id, rule.image_token_id])[types]
+    return batch | {"input_ids": input_ids, "mm_token_type_ids": types}
 
 
 def _with_markers(
@@ -78,8 +79,8 @@ def _with_markers(
     opens, closes = inside.roll(-1) & ~inside, inside.roll(1) & ~inside
     if inside[0] or inside[-1] or (opens & closes).any() or opens.sum() != len(pictures):
         raise ValueError("this model needs a text token of its own on each side of a picture, as its marker")
-    word = min(set(range(8)) - {*markers, *rule.picture_token_ids})
-    tokens = torch.tensor([word, *rule.picture_token_ids])[types]
+    text_id = min(set(range(8)) - {*markers, *rule.picture_token_ids})
+    tokens = torch.tensor([text_id, *rule.picture_token_ids])[types]
     tokens[opens], tokens[closes] = markers[:2]
     batch, side = batch | {"input_ids": tokens[None]}, rule.merge_size
     for code, key in SIZE_KEYS.items():
@@ -106,12 +107,12 @@ def build_batch(rule: Rule | None, items: Sequence[Item]) -> dict[str, torch.Ten
         return batch
 
     if rule.tile_side:
-        return _of_tiles(batch, rule, items)
+        return _with_tiles(batch, rule, items)
     if rule.reads_markers:
         return _with_markers(batch, rule, items)
     placeholders = (rule.image_token_id, rule.video_token_id)
-    word = min({0, 1, 2, 3} - {*placeholders, rule.audio_token_id})
-    batch["input_ids"] = torch.tensor([word, *placeholders])[types]
+    text_id = min({0, 1, 2, 3} - {*placeholders, rule.audio_token_id})
+    batch["input_ids"] = torch.tensor([text_id, *placeholders])[types]
     side = rule.merge_size
     for kind, depth in (("image", 1), ("video", rule.temporal_merge_size)):
         grids = [

@@ -81,7 +81,7 @@ def _spectrum(checkpoint: Checkpoint, vision: bool, length: int | None) -> Spect
             bands.append(Band(axis, len(own), own[0], own[-1], gap))
     # A layout has a time scale of its own, so the rule's steps a second no longer hold.
     rate = scheme.rule.tokens_per_second if scheme.rule and not (vision or scheme.layout) else None
-    notes = [*(_meaning(band, len(bands) > 1, rate) for band in bands), *_caveats(spec)]
+    notes = [*(_describe_band(band, len(bands) > 1, rate) for band in bands), *_caveats(spec)]
     if scheme.layout and not vision:
         notes.append(f"Images and video follow {scheme.layout}.")
     warnings = [] if vision else engine_warnings(checkpoint)
@@ -104,15 +104,15 @@ def compare(models: Sequence[object], *, vision: bool = False, length: int | Non
     first, differences = spectra[0], []
     for scheme, each in zip(schemes, spectra, strict=True):
         if vision:
-            lines = [*_headlines(first, each), *first.spec.differences(each.spec)]
+            lines = [*_setting_differences(first, each), *first.spec.differences(each.spec)]
         else:
-            lines = [f"text: {line}" for line in _headlines(first, each)]
+            lines = [f"text: {line}" for line in _setting_differences(first, each)]
             lines += schemes[0].replace(text=first.spec).differences(scheme.replace(text=each.spec))
         differences.append(lines)
     return Comparison(spectra, differences)
 
 
-def _headlines(ours: Spectrum, theirs: Spectrum) -> Iterator[str]:
+def _setting_differences(ours: Spectrum, theirs: Spectrum) -> Iterator[str]:
     """The settings behind the pairs' differences."""
     if ours.allocation != theirs.allocation:
         yield f"the allocation is {theirs.allocation}, not {ours.allocation}"
@@ -120,7 +120,7 @@ def _headlines(ours: Spectrum, theirs: Spectrum) -> Iterator[str]:
         yield f"the base is {format_number(theirs.base)}, not {format_number(ours.base)}"
 
 
-def _meaning(band: Band, multimodal: bool, steps_a_second: float | None) -> str:
+def _describe_band(band: Band, multimodal: bool, steps_a_second: float | None) -> str:
     name = f"{band.axis} ({LONG_NAMES[band.axis]})" if multimodal else "Position"
     note = f"{name}: even the slowest pair has gone full circle after {format_number(band.longest)} steps"
     if band.axis == "t" and multimodal and steps_a_second:

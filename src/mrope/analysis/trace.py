@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from mrope.analysis.media import Footage, Processor, read_footage
+from mrope.analysis.media import MediaSize, Processor, read_size
 from mrope.analysis.prompts import MAX_TOKENS, Item, build_batch, check_size, spans, text
 from mrope.analysis.specs import checkpoint_of
 from mrope.positions.result import Positions
@@ -20,7 +20,7 @@ Part = int | str | os.PathLike[str]
 
 MAX_PARTS, MAX_PIXELS_A_SIDE, MAX_SECONDS, MAX_FPS = 1024, 2**16, 86_400, 1000
 _ASSUMED_FPS = 30  # Of a video that is given by its size.
-_FRAMES_A_GRID = 2  # In every family, two sampled frames make one frame of tokens.
+_TEMPORAL_PATCH_SIZE = 2  # In every family, two sampled frames make one frame of tokens.
 _COUNT = r"([0-9]{1,12})"
 _GRID = re.compile(rf"grid:(?:{_COUNT}x)?{_COUNT}x{_COUNT}")
 _IMAGE = re.compile(rf"image:{_COUNT}x{_COUNT}")
@@ -107,13 +107,13 @@ class _Reader:
             )
         if isinstance(part, str) and (match := _GRID.fullmatch(part)):
             frames, height, width = (
-                check_int("each side", int(side), 1, MAX_TOKENS) for side in match.groups(1)
+                check_int("each side", int(side), 1, MAX_TOKENS) for side in match.groups(default=1)
             )
             check_size(frames * height * width)
             if match[1] is None:
                 return Item("image", 1, height, width)
-            seconds = _FRAMES_A_GRID / self.fps
-            stamps = [(_FRAMES_A_GRID * (frame + 0.5) - 0.5) / self.fps for frame in range(frames)]
+            seconds = _TEMPORAL_PATCH_SIZE / self.fps
+            stamps = [(_TEMPORAL_PATCH_SIZE * (frame + 0.5) - 0.5) / self.fps for frame in range(frames)]
             return self._with_gaps(Item("video", frames, height, width, seconds), self.rule, stamps)
         if side := self.rule.tile_side:
             raise ValueError(
@@ -121,17 +121,17 @@ class _Reader:
             )
         if self.rule.canvas_markers:
             raise ValueError("this model cuts pictures into slices; give a thumbnail alone, as grid:HxW")
-        return self._resized(_footage(part), self.rule)
+        return self._resized(_size_of(part), self.rule)
 
-    def _resized(self, footage: Footage, rule: Rule) -> Item:
-        for side in (footage.width, footage.height):
+    def _resized(self, size: MediaSize, rule: Rule) -> Item:
+        for side in (size.width, size.height):
             check_int("each side in pixels", side, 1, MAX_PIXELS_A_SIDE)
-        if not footage.frames:
-            _, height, width = self.processor.image_grid(footage)
+        if not size.frames:
+            _, height, width = self.processor.image_grid(size)
             return Item("image", 1, height // rule.merge_size, width // rule.merge_size + rule.row_ends)
-        if (seconds := footage.frames / footage.fps) > MAX_SECONDS:
+        if (seconds := size.frames / size.fps) > MAX_SECONDS:
             raise ValueError(f"a video may last at most {MAX_SECONDS:,} s; got {seconds:,.0f}")
-        sampled = self.processor.sample_video(footage, self.fps)
+        sampled = self.processor.sample_video(size, self.fps)
         merges = (rule.temporal_merge_size, rule.merge_size, rule.merge_size)
         frames, height, width = (side // merge for side, merge in zip(sampled.grid, merges, strict=True))
         width += rule.row_ends
@@ -155,14 +155,14 @@ class _Reader:
         )
 
 
-def _footage(part: str | os.PathLike[str]) -> Footage:
+def _size_of(part: str | os.PathLike[str]) -> MediaSize:
     name = os.fspath(part)
     if match := _IMAGE.fullmatch(name):
-        return Footage(int(match[1]), int(match[2]))
+        return MediaSize(int(match[1]), int(match[2]))
     if match := _VIDEO.fullmatch(name):
         frames = round(check_float("the seconds", float(match[3]), above=0) * _ASSUMED_FPS)
-        return Footage(int(match[1]), int(match[2]), max(frames, 1), _ASSUMED_FPS)
+        return MediaSize(int(match[1]), int(match[2]), max(frames, 1), _ASSUMED_FPS)
     path = os.path.expanduser(name)
     if not os.path.isfile(path):
         raise ValueError(f"there is no such file, and a part must be {_FORMS}")
-    return read_footage(Path(path))
+    return read_size(Path(path))

@@ -84,7 +84,7 @@ class Workload:
         groups, width, half = cos.shape[-3], self.spec.rotary_dim, self.spec.pairing == "half"
         gated, (q_weight, k_weight) = self.gated, self.weights or (None, None)
 
-        def one(x: Tensor, weight: Tensor | None) -> Tensor:
+        def rotate_one(x: Tensor, weight: Tensor | None) -> Tensor:
             if weight is not None:
                 wide = x.float()
                 unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)
@@ -96,12 +96,12 @@ class Workload:
             else:
                 perpendicular = torch.stack((-part[..., 1::2], part[..., ::2]), -1).flatten(-2)
             rotated = part * cos + perpendicular * sin
-            return (torch.cat((rotated, x[..., width:]), -1) if width < x.shape[-1] else rotated).flatten(
-                -3, -2
-            )
+            if width < x.shape[-1]:
+                rotated = torch.cat((rotated, x[..., width:]), -1)
+            return rotated.flatten(-3, -2)
 
         def rotate(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-            return one(q, q_weight), one(k, k_weight)
+            return rotate_one(q, q_weight), rotate_one(k, k_weight)
 
         return rotate
 

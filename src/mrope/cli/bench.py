@@ -11,6 +11,7 @@ from mrope.analysis.formatting import format_number
 from mrope.cli import printing
 from mrope.cli.options import Dtype, Json, Model, numbers
 from mrope.cli.printing import plain
+from mrope.cli.running import Device
 from mrope.cli.tables import new_table
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def bench(
     tokens: Annotated[str, Option(metavar="N,N,...", help="The lengths to time.")] = "1,256,2048",
     heads: Annotated[str | None, Option(metavar="Q,KV", help="Head counts.  [default: the model's]")] = None,
     dtype: Annotated[Dtype, Option(help="The dtype of q and k.")] = "bfloat16",
-    device: Annotated[str | None, Option(help="cpu or cuda.  [default: cuda if there is one]")] = None,
+    device: Device = None,
     norm: Annotated[bool | None, Option(help="Include a QK norm.  [default: as the model does]")] = None,
     backward: Annotated[bool, Option("--backward", help="Time the backward pass too.")] = False,
     compiled: Annotated[bool, Option(help="Include torch.compile, which is slow to start.")] = True,
@@ -52,16 +53,16 @@ def bench(
     printing.show(result if json else _tables(model, result))
 
 
-def _tables(name: str, shown: "Bench") -> Group:
-    table = new_table("tokens", *shown.timings[0].seconds, "speed-up", left=0)
-    for timing in shown.timings:
+def _tables(name: str, result: "Bench") -> Group:
+    table = new_table("tokens", *result.timings[0].seconds, "speed-up", left=0)
+    for timing in result.timings:
         times = (format_number(seconds * 1e6) for seconds in timing.seconds.values())
         table.add_row(f"{timing.tokens:,}", *times, f"{timing.speed_up:.1f}x")
-    shape = "{} + {} heads of {}".format(*shown.heads, shown.head_dim)
+    shape = "{} + {} heads of {}".format(*result.heads, result.head_dim)
     return Group(
-        Text.assemble((plain(name), "bold"), f": {shown.work}; {shape} in {shown.dtype}"),
-        Text(f"{shown.machine}, {shown.kernel} kernel"),
+        Text.assemble((plain(name), "bold"), f": {result.work}; {shape} in {result.dtype}"),
+        Text(f"{result.machine}, {result.kernel} kernel"),
         table,
         Text("Median microseconds a call. The speed-up is over the fastest of the others.", "dim"),
-        Text(shown.caveat),
+        Text(result.caveat),
     )

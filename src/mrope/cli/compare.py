@@ -38,23 +38,23 @@ def compare(
     printing.show({"models": models, **vars(comparison)} if json else _tables(models, comparison))
 
 
-def _tables(names: Sequence[str], shown: "Comparison") -> Group:
+def _tables(names: Sequence[str], result: "Comparison") -> Group:
     table = new_table("axis", "model", "pairs", "shortest", "longest", "largest gap", left=2)
     for axis in AXIS_NAMES:
-        for name, each in zip(names, shown.spectra, strict=True):
+        for name, each in zip(names, result.spectra, strict=True):
             for band in (band for band in each.bands if band.axis == axis):
                 table.add_row(axis_label(axis), plain(name), *band_cells(band))
     lines: list[RenderableType] = []
-    for name, each in zip(names, shown.spectra, strict=True):
+    for name, each in zip(names, result.spectra, strict=True):
         lines += heading(name, each.spec)
     lines += [table, Text(PERIODS, "dim")]
-    for name, each in zip(names, shown.spectra, strict=True):
+    for name, each in zip(names, result.spectra, strict=True):
         lines += ["", Text(f"{plain(name)}:", "bold"), bullets(each.notes)]
-    for name, each, changes in zip(names[1:], shown.spectra[1:], shown.differences[1:], strict=True):
-        is_read_alike = each.warnings == shown.spectra[0].warnings
+    for name, each, changes in zip(names[1:], result.spectra[1:], result.differences[1:], strict=True):
+        is_read_alike = each.warnings == result.spectra[0].warnings
         same = "nothing changes" if is_read_alike else "transformers runs both alike, but see the warning"
         title = Text(f"From {plain(names[0])} to {plain(name)}:", "bold")
         lines += ["", title, bullets(changes or [same])]
-    for name, each in zip(names, shown.spectra, strict=True):
+    for name, each in zip(names, result.spectra, strict=True):
         lines += warning_lines(name, each.warnings)
     return Group(*lines)

@@ -49,13 +49,13 @@ def evaluate(
     """
     lengths = numbers("--frames", frames, int)
     options = given(tasks=None if tasks is None else tasks.split(","), trials=trials, video=video)
-    options |= {"prune_video": prune_video, "stream_after": stream_after}
+    options |= given(
+        prune_video=prune_video, stream_after=stream_after, seed=seed, device=device, dtype=dtype
+    )
     from mrope.evaluation.evaluate import evaluate
 
     with resumable("Finished videos are saved", seconds_between_lines=10) as progress:
-        results = evaluate(
-            models, out, frames=lengths, seed=seed, device=device, dtype=dtype, progress=progress, **options
-        )
+        results = evaluate(models, out, frames=lengths, progress=progress, **options)
     write_picture(out, "mrope.evaluation.plot", results)
     printing.show(results.to_dict() if json else _tables(results))
 

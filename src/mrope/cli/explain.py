@@ -42,9 +42,9 @@ def explain(
     printing.show(explanation if json else _tables(explanation))
 
 
-def _tables(shown: "Explanation") -> Group:
+def _tables(result: "Explanation") -> Group:
     table = new_table("channels", "axis", "frequency", "period", "angle", "before", "after", left=2)
-    for pair in shown.turns:
+    for pair in result.turns:
         table.add_row(
             "{}, {}".format(*pair.channels),
             axis_label(pair.axis),
@@ -55,12 +55,12 @@ def _tables(shown: "Explanation") -> Group:
             "{:.4f}, {:.4f}".format(*pair.after),
         )
     where = ", ".join(
-        f"{name} = {format_position(value)}" for name, value in zip(AXIS_NAMES, shown.position, strict=True)
+        f"{name} = {format_position(value)}" for name, value in zip(AXIS_NAMES, result.position, strict=True)
     )
-    scale = "" if shown.spec.amplitude == 1 else f", times {shown.spec.amplitude:.6g}"
+    scale = "" if result.spec.amplitude == 1 else f", times {result.spec.amplitude:.6g}"
     return Group(
         Text(f"At {where}, a pair's angle is its axis's position times its frequency, in radians."),
         Text(f"(x, y) becomes (x cos - y sin, x sin + y cos){scale}."),
         table,
-        Text(f"Result: [{', '.join(f'{value:.4f}' for value in shown.result)}]"),
+        Text(f"Result: [{', '.join(f'{value:.4f}' for value in result.result)}]"),
     )

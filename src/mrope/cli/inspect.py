@@ -33,12 +33,12 @@ def inspect(
     printing.show(spectrum if json else _tables(model, spectrum))
 
 
-def _tables(name: str, shown: "Spectrum") -> Group:
+def _tables(name: str, result: "Spectrum") -> Group:
     table = new_table("axis", "pairs", "shortest period", "longest period", "largest gap")
-    for band in shown.bands:
+    for band in result.bands:
         table.add_row(axis_label(band.axis), *band_cells(band))
-    notes = [*map(Text, shown.notes), *warning_lines(name, shown.warnings)]
-    return Group(*heading(name, shown.spec), table, Text(PERIODS, "dim"), "", *notes)
+    notes = [*map(Text, result.notes), *warning_lines(name, result.warnings)]
+    return Group(*heading(name, result.spec), table, Text(PERIODS, "dim"), "", *notes)
 
 
 def draw_spectra(spectra: "dict[str, Spectrum]", figure: str | None, path: str | None, force: bool) -> None:

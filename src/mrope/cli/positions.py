@@ -44,7 +44,6 @@ def positions(
     \b
     Example: mrope positions qwen2.5-vl 15 video:1280x720:90s 8 --fps 1
     """
-
     if plot is not None:
         check_target(plot, PICTURES, force)
     trace = mrope.trace(model, parts, fps=fps, frame_gap=frame_gap)
@@ -56,18 +55,19 @@ def positions(
     printing.show(summary if json else _tables(trace))
 
 
-def _tables(shown: "Trace") -> Group:
-    axes = list(shown.segments[0].ranges)
+def _tables(result: "Trace") -> Group:
+    axes = list(result.segments[0].ranges)
     table = new_table("part", "kind", "grid", "tokens", *(axes if len(axes) > 1 else ["position"]), left=3)
-    for segment in shown.segments:
-        sides = (segment.grid or ())[segment.kind == "image" :]
+    for segment in result.segments:
+        grid = segment.grid or ()
+        sides = grid[1:] if segment.kind == "image" else grid
         ranges = (_range(low, high) for low, high in segment.ranges.values())
         table.add_row(
             plain(segment.part), segment.kind, "x".join(map(str, sides)), f"{segment.tokens:,}", *ranges
         )
-    following, delta = format_position(shown.next), format_position(shown.delta)
-    lines = [f"{format_count(shown.tokens, 'token')}. Next position {following}, delta {delta}."]
-    if between := sum(segment.text_between for segment in shown.segments):
+    following, delta = format_position(result.next), format_position(result.delta)
+    lines = [f"{format_count(result.tokens, 'token')}. Next position {following}, delta {delta}."]
+    if between := sum(segment.text_between for segment in result.segments):
         lines.append(
             f"Video includes {format_count(between, 'token')} of timestamps and markers between frames."
         )

@@ -13,14 +13,7 @@ from typer import Exit, Option
 import mrope
 from mrope.analysis.formatting import format_count, format_error, format_list
 from mrope.cli import printing
-from mrope.cli.options import (
-    Dtype,
-    Force,
-    Json,
-    Model,
-    Vision,
-    refuse_beside,
-)
+from mrope.cli.options import Dtype, Force, Json, Model, Vision, refuse_beside
 from mrope.cli.printing import plain
 from mrope.cli.tables import bullets, heading, new_table, warning_lines
 
@@ -28,14 +21,14 @@ if TYPE_CHECKING:
     from mrope.verification.report import Report
 
 FAULT_FOUND = 1
-Code = "MODULE:FUNCTION"
+_FUNCTION = "MODULE:FUNCTION"
 
 
 def verify(
     model: Model,
-    function: Annotated[str | None, Option(metavar=Code, help="Your rotation, fn(x, ids).")] = None,
+    function: Annotated[str | None, Option(metavar=_FUNCTION, help="Your rotation, fn(x, ids).")] = None,
     positions: Annotated[
-        str | None, Option(metavar=Code, help="Your position rule, fn(batch) -> ids or (ids, deltas).")
+        str | None, Option(metavar=_FUNCTION, help="Your position rule, fn(batch) -> ids or (ids, deltas).")
     ] = None,
     write_probe: Annotated[
         str | None, Option(metavar="FILE", help="Write x and ids as .safetensors.")
@@ -71,7 +64,7 @@ def verify(
     if (path := write_position_probe) is not None:
         refuse_beside("--write-position-probe", {**for_checks, **for_x, "--write-probe": write_probe})
         shapes = mrope.write_probe(model, path, positions=True, vision=vision, overwrite=force)
-        printing.show({"probe": path, **shapes} if json else _steps(path, _placing_steps(shapes)))
+        printing.show({"probe": path, **shapes} if json else _steps(path, _position_probe_steps(shapes)))
         return
     if write_probe is not None:
         refuse_beside("--write-probe", for_checks)
@@ -79,7 +72,7 @@ def verify(
             model, write_probe, vision=vision, heads=heads, max_position=max_position, overwrite=force
         )
         printing.show(
-            {"probe": write_probe, **shapes} if json else _steps(write_probe, _rotating_steps(shapes))
+            {"probe": write_probe, **shapes} if json else _steps(write_probe, _rotation_probe_steps(shapes))
         )
         return
     if probe is not None and outputs is not None:
@@ -106,25 +99,25 @@ def verify(
         raise Exit(FAULT_FOUND)
 
 
-def _tables(name: str, shown: "Report") -> Group:
-    lines: list[RenderableType] = [*heading(name, shown.wanted), ""]
-    if shown.found is not None:
-        lines += [*heading(shown.subject, shown.found), ""]
-    lines += [Text("Checked:", "bold"), bullets(shown.checked), ""]
-    if shown.skipped:
-        lines += [Text("Not checked:", "bold"), bullets(map(plain, shown.skipped)), ""]
-    warnings = warning_lines(name, shown.warnings)
-    if shown.ok:
-        return Group(*lines, Text(f"No fault found in {shown.subject}.", "bold"), *warnings)
+def _tables(name: str, result: "Report") -> Group:
+    lines: list[RenderableType] = [*heading(name, result.wanted), ""]
+    if result.found is not None:
+        lines += [*heading(result.subject, result.found), ""]
+    lines += [Text("Checked:", "bold"), bullets(result.checked), ""]
+    if result.skipped:
+        lines += [Text("Not checked:", "bold"), bullets(map(plain, result.skipped)), ""]
+    warnings = warning_lines(name, result.warnings)
+    if result.ok:
+        return Group(*lines, Text(f"No fault found in {result.subject}.", "bold"), *warnings)
     table = new_table("cause", "what happens", left=2)
     table.columns[0].no_wrap = True
-    for fault in shown.faults:
+    for fault in result.faults:
         table.add_row(fault.cause, fault.message)
-    title = Text(f"{format_count(len(shown.faults), 'fault')} in {shown.subject}:", "bold")
+    title = Text(f"{format_count(len(result.faults), 'fault')} in {result.subject}:", "bold")
     return Group(*lines, title, table, *warnings)
 
 
-def _rotating_steps(shapes: dict[str, list[int]]) -> list[str]:
+def _rotation_probe_steps(shapes: dict[str, list[int]]) -> list[str]:
     return [
         f"x is float32 {shapes['x']}: batch, seq, heads, dim",
         f"ids is int64 {shapes['ids']}: the axes t, h and w, batch, seq",
@@ -133,7 +126,7 @@ def _rotating_steps(shapes: dict[str, list[int]]) -> list[str]:
     ]
 
 
-def _placing_steps(shapes: dict[str, list[int]]) -> list[str]:
+def _position_probe_steps(shapes: dict[str, list[int]]) -> list[str]:
     cases = dict.fromkeys(name.partition(".")[0] for name in shapes)
     return [
         f"it holds CASE.input_ids and the other keys of a processor's batch, for {format_list(cases)}",

@@ -27,7 +27,7 @@ from mrope.spec.numbers import check_int
 
 MAX_STEPS, MIN_EXAMPLES, MAX_EXAMPLES = 1_000_000, 8, 4096
 REPORT = "conversion.json"
-_HELD_OUT_SHARE = 8  # One example in so many is never trained on.
+_HOLD_OUT_EVERY = 8  # One example in so many is never trained on.
 _MOST_HELD_OUT = 32
 _SPREAD_SHARE = 0.5
 
@@ -60,7 +60,7 @@ def convert(
     `to` is the name of a variant, a `Scheme` or a saved one. `data` names images, videos and folders of
     them, to train on beside generated pictures. After an interruption, the same call resumes.
     """
-    path, files, place = find_checkpoint(model), find_files(data), read_device(device)
+    path, files, torch_device = find_checkpoint(model), find_files(data), read_device(device)
     scheme = _read_scheme(to, load(path))
     if files and scheme.rule is None:
         raise ValueError("data needs a model that takes pictures; got one for text alone")
@@ -68,19 +68,19 @@ def convert(
         "steps": check_int("steps", steps, 1, MAX_STEPS),
         "examples": check_int("examples", examples, MIN_EXAMPLES, MAX_EXAMPLES),
         "seed": check_int("seed", seed, 0, MAX_SEED),
-        "dtype": read_dtype(dtype, place),
+        "dtype": read_dtype(dtype, torch_device),
     }
     destination = Destination(out, overwrite, [path, *files])
-    chat = Chat.open(path, settings["dtype"], place)
+    chat = Chat.open(path, settings["dtype"], torch_device)
     texts = examples // 4 if chat.takes_images else examples
-    made = make_examples(chat.tokenizer, files, examples - texts, texts, seed)
+    dataset = make_examples(chat.tokenizer, files, examples - texts, texts, seed)
     identity = {
         **settings,
         "model": chat.digest(),
         "scheme": json.dumps(scheme.to_dict()),
-        "data": _digest(made),
+        "data": _digest(dataset),
     }
-    masters, before, after = _distil(chat, scheme, made, identity, destination, progress)
+    masters, before, after = _distil(chat, scheme, dataset, identity, destination, progress)
 
     # Loaded again, so that the weights that were not trained keep the precision of the checkpoint.
     processor = chat.processor
@@ -110,7 +110,7 @@ def _distil(
     saved = destination.read_state(identity) or {"answers": [], "training": None}
     answers, total = saved["answers"], len(examples) + steps
     run = Distillation(chat.model, scheme, steps)
-    reach = chat.model.config.get_text_config().max_position_embeddings
+    max_position = chat.model.config.get_text_config().max_position_embeddings
 
     def state() -> dict[str, Any]:
         return {"settings": identity, "answers": answers, "training": run.state_dict() if run.done else None}
@@ -133,9 +133,8 @@ def _distil(
             random = Random(f"step {seed} {run.done}")
             sample = draw_sample(chat, random, training[run.done % len(training)], training)
             is_spread = scheme.rule is not None and random.random() < _SPREAD_SHARE
-            divergence = run.step(
-                sample, spread_out(scheme, sample.inputs, random, reach) if is_spread else None
-            )
+            positions = spread_out(scheme, sample.inputs, random, max_position) if is_spread else None
+            divergence = run.step(sample, positions)
             destination.save_state_if_due(state)
             progress(len(examples) + run.done, total, f"step {run.done}, divergence {divergence:.3f}")
         after = {kind: run.agreement(samples) for kind, samples in tests.items()}
@@ -147,7 +146,7 @@ def _hold_out(items: list[Answered]) -> tuple[list[Answered], dict[str, list[Ans
         "text": [item for item in items if item.example.picture is None],
         "pictures": [item for item in items if item.example.picture is not None],
     }
-    held_out = {kind: own[::_HELD_OUT_SHARE][:_MOST_HELD_OUT] for kind, own in by_kind.items() if own}
+    held_out = {kind: own[::_HOLD_OUT_EVERY][:_MOST_HELD_OUT] for kind, own in by_kind.items() if own}
     taken = {id(item) for own in held_out.values() for item in own}
     return [item for item in items if id(item) not in taken], held_out
 

@@ -14,9 +14,9 @@ from mrope.positions.result import Positions
 from mrope.schemes import Scheme
 
 _TRAINED = ("q_proj", "k_proj")  # Positions act on nothing else.
-_RATE = 2e-3  # As a share of each weight's own size, so that it suits any model.
-_WARM_UP = 10
-_HIDDEN_WEIGHT = 10
+_LEARNING_RATE = 2e-3  # As a share of each weight's own size, so that it suits any model.
+_WARM_UP_STEPS = 10
+_HIDDEN_LOSS_WEIGHT = 10
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,16 @@ class Distillation:
         # Each layer's error at every token says far more than the logits of a few.
         pairs = zip(expected.hidden_states[1:], found.hidden_states[1:], strict=True)
         errors = torch.stack([_relative_error(*pair) for pair in pairs])
-        loss = divergence + _HIDDEN_WEIGHT * (errors.mean() + errors[..., -sample.scored :].mean())
+        loss = divergence + _HIDDEN_LOSS_WEIGHT * (errors.mean() + errors[..., -sample.scored :].mean())
         if not loss.isfinite():
             raise ValueError(f"the loss must stay finite; got {loss.item()} in step {self.done + 1}")
         gradients = torch.autograd.grad(loss, list(self._weights.values()), allow_unused=True)
         for master, gradient in zip(self.masters.values(), gradients, strict=True):
             master.grad = None if gradient is None else gradient.float()
         nn.utils.clip_grad_norm_(self.masters.values(), 1.0)
-        share = min((self.done + 1) / _WARM_UP, 1) * (1 - self.done / self.steps)
+        schedule = min((self.done + 1) / _WARM_UP_STEPS, 1) * (1 - self.done / self.steps)
         for group in self._optimizer.param_groups:
-            group["lr"] = _RATE * share * group["size"]
+            group["lr"] = _LEARNING_RATE * schedule * group["size"]
         self._optimizer.step()
         self._copy_masters()
         self.done += 1

@@ -37,14 +37,13 @@ class Destination:
         """What an earlier run with the same `settings` saved."""
         if not os.path.lexists(self.unfinished):
             return None
-        advice = f"cannot resume from {str(self.unfinished)!r}: {{}}; delete it, or choose another folder"
         try:
             state: dict[str, Any] = torch.load(self.unfinished, "cpu", weights_only=True)
             changed = [name for name, value in settings.items() if state["settings"][name] != value]
         except Exception as error:  # A damaged file shows as one of many errors.
-            raise ValueError(advice.replace("{}", f"it is damaged ({format_error(error)})")) from error
+            raise self._cannot_resume(f"it is damaged ({format_error(error)})") from error
         if changed:
-            raise ValueError(advice.replace("{}", f"it was begun with another value of {changed[0]}"))
+            raise self._cannot_resume(f"it was begun with another value of {changed[0]}")
         return state
 
     def save_state_if_due(self, state: Callable[[], dict[str, Any]]) -> None:
@@ -71,6 +70,10 @@ class Destination:
                 if (scratch / "old").exists() and not self.folder.exists():
                     (scratch / "old").rename(self.folder)
         self.unfinished.unlink(missing_ok=True)
+
+    def _cannot_resume(self, reason: str) -> ValueError:
+        name = str(self.unfinished)
+        return ValueError(f"cannot resume from {name!r}: {reason}; delete it, or choose another folder")
 
     def _check_free(self) -> None:
         name = str(self.folder)

@@ -56,7 +56,7 @@ def draw_sample(chat: Chat, random: Random, chosen: Answered, others: Sequence[A
     return Sample(inputs, inputs["input_ids"].shape[1] - chat.end_of_pictures(inputs["input_ids"]))
 
 
-def spread_out(scheme: Scheme, inputs: dict[str, Any], random: Random, reach: int) -> Positions:
+def spread_out(scheme: Scheme, inputs: dict[str, Any], random: Random, max_position: int) -> Positions:
     """The sample's positions with a gap after each picture, as if the frames were those of a long video."""
     positions, rule = scheme.positions(inputs), scheme.rule
     assert rule is not None
@@ -64,7 +64,7 @@ def spread_out(scheme: Scheme, inputs: dict[str, Any], random: Random, reach: in
     is_picture = torch.isin(input_ids, input_ids.new_tensor(rule.picture_token_ids))
     # The closing marker stays with its picture.
     starts = ((is_picture[:-1] & ~is_picture[1:]).nonzero().flatten() + 2).tolist()
-    room = max(reach - int(positions.next), 0)
+    room = max(max_position - int(positions.next), 0)
     offsets = torch.zeros_like(positions.ids)
     for start, offset in zip(starts, sorted(random.randint(0, room) for _ in starts), strict=True):
         offsets[..., start:] = offset

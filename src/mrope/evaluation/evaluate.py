@@ -14,7 +14,7 @@ import torch
 from mrope.analysis.bench import read_device
 from mrope.analysis.footage import Picture, find_files, sample_pictures
 from mrope.evaluation.results import MAX_FRAMES, MAX_MODELS, MAX_TRIALS, Answer, Results, Run, Settings
-from mrope.evaluation.scoring import Seen, log_likelihoods, prefill, stream
+from mrope.evaluation.scoring import Prefilled, log_likelihoods, prefill, stream
 from mrope.evaluation.tasks import (
     BALANCED_TRIALS,
     MIN_FRAMES,
@@ -34,6 +34,7 @@ from mrope.spec.numbers import check_float, check_int, check_list
 
 MAX_FOOTAGE_FRAMES, MAX_STREAM_FRAMES = 256, 100_000
 _MAX_LENGTHS = 16
+_Prefill = Callable[[list[Picture]], Prefilled]
 
 
 class _Job(NamedTuple):
@@ -66,12 +67,8 @@ def evaluate(
     there at once, the same call resumes, and the result is all that the folder holds.
     """
     paths = _read_models(models)
-    lengths = sorted(
-        {
-            check_int("each of frames", n, MIN_FRAMES, MAX_FRAMES)
-            for n in check_list("frames", frames, 1, _MAX_LENGTHS)
-        }
-    )
+    counts = check_list("frames", frames, 1, _MAX_LENGTHS)
+    lengths = sorted({check_int("each of frames", count, MIN_FRAMES, MAX_FRAMES) for count in counts})
     if not isinstance(tasks, list | tuple) or not tasks or any(task not in list(TASKS) for task in tasks):
         raise ValueError(f"tasks must be a list of some of {', '.join(TASKS)}; got {tasks!r:.80}")
     if check_int("trials", trials, BALANCED_TRIALS, MAX_TRIALS) % BALANCED_TRIALS:
@@ -79,15 +76,17 @@ def evaluate(
             f"trials must divide by {BALANCED_TRIALS}, so that answers are balanced; got {trials}"
         )
     check_int("stream_after", stream_after, 0, MAX_STREAM_FRAMES)
-    way = f" pruned {prune_video:g}" * bool(check_float("prune_video", prune_video))
-    way += f" after {stream_after} frames" * bool(stream_after)
-    place = read_device(device)
+    suffix = f" pruned {prune_video:g}" if check_float("prune_video", prune_video) else ""
+    if stream_after:
+        suffix += f" after {stream_after} frames"
+    torch_device = read_device(device)
     footage = _read_footage(video)
     digest = hashlib.sha256(b"".join(frame.tobytes() for frame in footage)).hexdigest() if footage else None
-    settings = Settings(check_int("seed", seed, 0, MAX_SEED), read_dtype(dtype, place), digest)
+    settings = Settings(check_int("seed", seed, 0, MAX_SEED), read_dtype(dtype, torch_device), digest)
     footage = footage or generated_footage()
 
     def saved(results: Results) -> Results:
+        # Joining sorts the runs, so their order is the same with and without a folder.
         return results.joined(results) if out is None else add_to_folder(out, results)
 
     jobs = [
@@ -100,8 +99,8 @@ def evaluate(
     results, done = saved(Results(settings, {})), 0
     features: dict[str, tower.Features] = {}  # By tower, which a model shares with its conversions.
     for model, path in paths.items():
-        chat, name = Chat.open(path, settings.dtype, place, prune_video), model + way
-        show = _way_to_show(chat, footage, stream_after)
+        chat, name = Chat.open(path, settings.dtype, torch_device, prune_video), model + suffix
+        prefill_video = _prefill_function(chat, footage, stream_after)
         results = saved(
             Results(settings, results.models | {name: chat.digest()}, results.runs if out is None else ())
         )
@@ -113,38 +112,35 @@ def evaluate(
         with tower.remembering(chat.model, features[weights]):
             for job in jobs:
                 if (job.task, name, job.frames, job.control, job.trial) not in finished:
-                    progress(
-                        done,
-                        len(jobs) * len(paths),
-                        f"{name}: {job.task}{' control' * job.control}, {job.frames} frames",
-                    )
-                    run = _perform(chat, show, name, job, footage, settings.seed)
+                    task = f"{job.task} control" if job.control else job.task
+                    progress(done, len(jobs) * len(paths), f"{name}: {task}, {job.frames} frames")
+                    run = _perform(chat, prefill_video, name, job, footage, settings.seed)
                     results = saved(Results(settings, results.models, (*results.runs, run)))
                 done += 1
-        del chat, show  # Before the next model takes its memory.
+        del chat, prefill_video  # Before the next model takes its memory.
     return results
 
 
-def _way_to_show(chat: Chat, footage: list[Picture], stream_after: int) -> Callable[[list[Picture]], Seen]:
+def _prefill_function(chat: Chat, footage: list[Picture], stream_after: int) -> _Prefill:
     if not stream_after:
         return partial(prefill, chat)
 
     @lru_cache(maxsize=1)  # Videos come in order of length.
-    def lead_in(window: int) -> Any:
-        return stream(
-            chat, StreamingCache(chat.model, window), make_video(footage, {}, 0, stream_after)
-        ).cache
+    def earlier_stream(window: int) -> Any:
+        video = make_video(footage, {}, 0, stream_after)
+        return stream(chat, StreamingCache(chat.model, window), video).cache
 
-    return lambda video: stream(chat, lead_in(len(video)), video)
+    return lambda video: stream(chat, earlier_stream(len(video)), video)
 
 
 def _perform(
-    chat: Chat, show: Callable[[list[Picture]], Seen], name: str, job: _Job, footage: list[Picture], seed: int
+    chat: Chat, prefill_video: _Prefill, name: str, job: _Job, footage: list[Picture], seed: int
 ) -> Run:
-    began, (planted, questions) = time.perf_counter(), make_trial(job.task, job.trial, job.frames, seed)
+    began = time.perf_counter()
+    planted, questions = make_trial(job.task, job.trial, job.frames, seed)
     video = make_video(footage, {} if job.control else planted, job.trial, job.frames)
     try:
-        found = log_likelihoods(chat, show(video), questions)
+        found = log_likelihoods(chat, prefill_video(video), questions)
     except torch.OutOfMemoryError as error:
         raise ValueError(f"{job.frames} frames do not fit in the device's free memory") from error
     if not all(math.isfinite(value) for values in found for value in values):

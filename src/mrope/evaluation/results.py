@@ -64,6 +64,10 @@ class Results:
     models: dict[str, str]
     runs: tuple[Run, ...] = ()
 
+    @property
+    def empty(self) -> bool:
+        return not self.runs
+
     def scores(self, control: bool = False) -> Scores:
         """Accuracy with its 95% interval, by task, model and number of frames."""
         return self._summarise(control, lambda answer: True)
@@ -81,11 +85,11 @@ class Results:
         for task, by_model in self.scores().items():
             chance = TASKS[task].chance
             shortest = {model: by_frames[min(by_frames)] for model, by_frames in by_model.items()}
-            if blind := [
+            if at_chance := [
                 model for model, each in shortest.items() if each.mean - (each.reach or 0) <= chance
             ]:
                 lines.append(
-                    f"{task}: not above chance even on the shortest video for {format_list(blind)}, "
+                    f"{task}: not above chance even on the shortest video for {format_list(at_chance)}, "
                     "so it shows nothing about length there"
                 )
             for model, by_frames in controls.get(task, {}).items():

@@ -14,36 +14,36 @@ from mrope.integrations.hf.streaming import StreamingCache
 from mrope.integrations.hf.video_prompts import QUESTION
 
 
-class Seen(NamedTuple):
+class Prefilled(NamedTuple):
     cache: Any
     tail: str  # The chat from the video's end up to the answer, with `QUESTION` in it.
 
 
 @torch.no_grad()
-def prefill(chat: Chat, video: Sequence[Picture]) -> Seen:
+def prefill(chat: Chat, video: Sequence[Picture]) -> Prefilled:
     inputs = chat.encode(QUESTION, frames=video)
     end = chat.end_of_pictures(inputs["input_ids"])
     tail = chat.tokenizer.decode(inputs["input_ids"][0, end:], clean_up_tokenization_spaces=False)
     outputs = chat.model(**slice_tokens(inputs, 0, end), use_cache=True, logits_to_keep=1)
-    return Seen(cache_in(outputs), tail)
+    return Prefilled(cache_in(outputs), tail)
 
 
-def stream(chat: Chat, cache: StreamingCache, video: Sequence[Picture]) -> Seen:
+def stream(chat: Chat, cache: StreamingCache, video: Sequence[Picture]) -> Prefilled:
     """Go on with `video` in a copy of `cache`."""
     cache = copy.deepcopy(cache)
     pictures = chat.timed_pictures(video, cache.watched.count if cache.watched else 0)
     for _ in cache.watch(chat.model, chat.processor, pictures):
         pass
     assert cache.watched is not None
-    return Seen(cache, cache.watched.tail)
+    return Prefilled(cache, cache.watched.tail)
 
 
 @torch.no_grad()
-def log_likelihoods(chat: Chat, seen: Seen, questions: Sequence[Question]) -> list[list[float]]:
+def log_likelihoods(chat: Chat, video: Prefilled, questions: Sequence[Question]) -> list[list[float]]:
     """For each question, the log-probability of each option as the answer's next words."""
-    tail = seen.tail if seen.tail[-1].isspace() else seen.tail + " "
+    tail = video.tail if video.tail[-1].isspace() else video.tail + " "
     return [
-        _score(chat, seen.cache, tail.replace(QUESTION, each.text) + each.lead, each.options)
+        _score(chat, video.cache, tail.replace(QUESTION, each.text) + each.lead, each.options)
         for each in questions
     ]
 

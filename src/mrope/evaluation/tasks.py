@@ -89,15 +89,8 @@ def _needles(random: Random, trial: int, frames: int, taken: Sequence[int] = ())
     for kind, place in zip(kinds[shift:] + kinds[:shift], places, strict=True):
         planted[place] = _card(_WORDS[kind][rights[kind]])
         text = f"The name of which {kind} is written in the video?"
-        questions.append(
-            Question(
-                text,
-                f'The {kind} written in the video is "',
-                _WORDS[kind],
-                rights[kind],
-                place / (frames - 1),
-            )
-        )
+        lead = f'The {kind} written in the video is "'
+        questions.append(Question(text, lead, _WORDS[kind], rights[kind], place / (frames - 1)))
     return Trial(planted, questions)
 
 
@@ -141,19 +134,11 @@ def _reading(random: Random, trial: int, frames: int) -> Trial:
     words, place = random.sample(_PAGE_WORDS, 9), int(random.random() * frames)
     words = words[trial % 4 :] + words[: trial % 4]
     page = write(blank(), [" ".join(words[start : start + 3]) for start in (0, 3, 6)], 44)
-    questions = []
+    text, questions = "Read the text that is shown in the video.", []
     for read in range(1, 6):
         options = tuple(sorted(words[read : read + 4]))
         lead = f'The text reads "{" ".join(words[:read])} '
-        questions.append(
-            Question(
-                "Read the text that is shown in the video.",
-                lead,
-                options,
-                options.index(words[read]),
-                place / (frames - 1),
-            )
-        )
+        questions.append(Question(text, lead, options, options.index(words[read]), place / (frames - 1)))
     return Trial({place: page}, questions)
 
 

@@ -87,12 +87,13 @@ def _marked_batch(checkpoint: Checkpoint, items: list[Item]) -> Batch:
 
 
 def _padded(batches: list[Batch], side: str) -> Batch:
-    word = int(batches[1]["input_ids"][0, 0])
+    text_id = int(batches[1]["input_ids"][0, 0])
     joined = {}
     for key in dict.fromkeys(key for batch in batches for key in batch):
         values = [batch[key] for batch in batches if key in batch]
         if key in _BY_TOKEN:
-            joined[key] = pad_sequence([row[0] for row in values], True, word * (key == "input_ids"), side)
+            rows, padding = [row[0] for row in values], text_id if key == "input_ids" else 0
+            joined[key] = pad_sequence(rows, batch_first=True, padding_value=padding, padding_side=side)
         else:
             joined[key] = torch.cat(values)
     return joined

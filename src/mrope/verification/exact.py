@@ -58,7 +58,7 @@ def _bases(found: Array, uncertainty: Array, exponents: Array) -> list[float]:
     for pairs in (slice(None), fastest):
         slope = np.polyfit(exponents[pairs], np.log(found[pairs]), 1, w=(found / uncertainty)[pairs])[0]
         estimates += _roundings(math.exp(min(-slope, 100)), _BASE_DIGITS)
-    return [base for base in sorted(set(estimates), key=_length) if base > 1]
+    return [base for base in sorted(set(estimates), key=_by_roundness) if base > 1]
 
 
 def _scalings(unscaled: Array, found: Array, uncertainty: Array, amplitude: float) -> Iterator[Scaling]:
@@ -71,7 +71,7 @@ def _scalings(unscaled: Array, found: Array, uncertainty: Array, amplitude: floa
     # The first slowed pair and the one before it bracket the period at which the band starts.
     longest = math.tau / unscaled[slowed[0]]
     shortest = math.tau / unscaled[slowed[0] - 1] if slowed[0] else longest
-    for factor in sorted(factors, key=_length):
+    for factor in sorted(factors, key=_by_roundness):
         yield Linear(factor)
         for kind, rotations in ((YaRN, YaRN.beta_fast), (Llama3, Llama3.high_turns)):
             for length in _round_lengths(shortest * rotations, longest * rotations):
@@ -91,6 +91,6 @@ def _roundings(value: float, most_digits: int) -> list[float]:
     return [float(f"{value:.{digits}g}") for digits in range(1, most_digits + 1)]
 
 
-def _length(value: float) -> tuple[int, float]:
+def _by_roundness(value: float) -> tuple[int, float]:
     """Sorts the roundest number first."""
     return len(f"{value:.15e}".partition("e")[0].rstrip("0")), value

@@ -73,7 +73,7 @@ def frequency_faults(measured: Measurement, wanted: Spec, model: Spec) -> Iterat
                 )
             return
     wrong = misses(expected, tolerance)
-    restarts = allocation_name(wanted) == "axial" != allocation_name(measured.spec)
+    restarts = allocation_name(wanted) == "axial" and allocation_name(measured.spec) != "axial"
     hint = "the model gives each axis its own table" if restarts else "is another scaling applied?"
     yield Fault(
         "frequencies",
@@ -83,9 +83,9 @@ def frequency_faults(measured: Measurement, wanted: Spec, model: Spec) -> Iterat
 
 
 def _unrotated_fault(pairs: list[int], wanted: Spec) -> Fault:
-    names = [str(pair) for pair in pairs[:_LISTED]] + [f"{len(pairs) - _LISTED} more"] * (
-        len(pairs) > _LISTED
-    )
+    names = [str(pair) for pair in pairs[:_LISTED]]
+    if len(pairs) > _LISTED:
+        names.append(f"{len(pairs) - _LISTED} more")
     which = (
         f"pair {pairs[0]} never rotates" if len(pairs) == 1 else f"pairs {format_list(names)} never rotate"
     )
@@ -119,7 +119,7 @@ def _guesses(
     base = powers.base(step**widening)
     faults = _base_faults(base, powers)
     if powers.scaled:
-        message = f"scaling is ignored: these are the unscaled frequencies of base {_shown(base)}"
+        message = f"scaling is ignored: these are the unscaled frequencies of base {_format_base(base)}"
         faults.insert(0, Fault("scaling_ignored", message))
     if faults or widening != 1:
         yield step**exponents, faults
@@ -156,8 +156,8 @@ def _fit_step(found: Array, uncertainty: Array, exponents: Array) -> float | Non
 def _base_faults(base: float, powers: _Powers) -> list[Fault]:
     if powers.step is None or abs(base / powers.base(powers.step) - 1) <= _SAME_BASE:
         return []
-    return [Fault("base", f"wrong base: {_shown(base)}, not {_shown(powers.base(powers.step))}")]
+    return [Fault("base", f"wrong base: {_format_base(base)}, not {_format_base(powers.base(powers.step))}")]
 
 
-def _shown(base: float) -> str:
+def _format_base(base: float) -> str:
     return format_number(float(f"{base:.3g}"))

@@ -85,11 +85,11 @@ def measure(probe: Probe, output: Array) -> Measurement:
     frequencies, uncertainty = _fit_frequencies(own_angles, probe.positions[1:], noise)
 
     dense = slice(probe.near.start, None)
-    reach = np.moveaxis(probe.ids[:, dense][axes], -1, 0)
-    errors = np.abs(np.angle(gains[dense] * np.exp(-1j * reach * frequencies)))
-    excess = errors - (4 * noise + reach * (uncertainty + np.abs(frequencies) * _FP32_ANGLE))
-    _check_near(probe, excess - reach * np.abs(frequencies) * _MOST_NOISE)
-    lost_from = int(reach[excess > 0].min()) if (excess > 0).any() else None
+    positions = np.moveaxis(probe.ids[:, dense][axes], -1, 0)
+    errors = np.abs(np.angle(gains[dense] * np.exp(-1j * positions * frequencies)))
+    excess = errors - (4 * noise + positions * (uncertainty + np.abs(frequencies) * _FP32_ANGLE))
+    _check_near(probe, excess - positions * np.abs(frequencies) * _MOST_NOISE)
+    lost_from = int(positions[excess > 0].min()) if (excess > 0).any() else None
 
     amplitude = float(np.median(np.abs(sweep[:, 0])))
     head, head_axes = _join_heads(axes, frequencies, uncertainty)
@@ -104,9 +104,9 @@ def _position(probe: Probe, token: int) -> tuple[int, ...]:
 
 def _find_pairs(probe: Probe, output: Array) -> tuple[Pairing, int]:
     """The pairing and the number of pairs. A lone channel leaks into its partner, however slow the pair."""
-    images = output[probe.basis]
-    changed = np.flatnonzero((images != probe.x[probe.basis]).any(axis=(1, 2)))
-    leaks = np.abs(images).max(axis=1)
+    responses = output[probe.basis]
+    changed = np.flatnonzero((responses != probe.x[probe.basis]).any(axis=(1, 2)))
+    leaks = np.abs(responses).max(axis=1)
     np.fill_diagonal(leaks, 0)
     moved = np.flatnonzero(leaks.any(axis=1))
     if not moved.size:
@@ -161,11 +161,11 @@ def _fit_frequencies(angles: Array, positions: Array, noise: float) -> tuple[Arr
     errors = 2 * noise * np.minimum(np.abs(angles), 1) + _LEAST_NOISE
     frequencies, uncertainty = angles[0], errors[0]
     for position, angle, error in zip(positions[1:], angles[1:], errors[1:], strict=True):
-        surprise = np.angle(np.exp(1j * (angle - frequencies * position)))
+        residual = np.angle(np.exp(1j * (angle - frequencies * position)))
         error = error + np.abs(frequencies) * position * _FP32_ANGLE
-        if (np.abs(surprise) > uncertainty * position + error).any():
+        if (np.abs(residual) > uncertainty * position + error).any():
             break
-        frequencies, uncertainty = frequencies + surprise / position, error / position
+        frequencies, uncertainty = frequencies + residual / position, error / position
     return frequencies, uncertainty
 
 

@@ -10,7 +10,13 @@ from mrope.analysis.formatting import format_count, format_error
 from mrope.analysis.prompts import Item
 from mrope.schemes import Scheme
 from mrope.verification.cases import Batch, Case
-from mrope.verification.prompt_faults import describe_tokens, format_steps, gaps, own_ids, prompt_faults
+from mrope.verification.prompt_faults import (
+    describe_tokens,
+    expected_ids,
+    format_steps,
+    id_errors,
+    prompt_faults,
+)
 from mrope.verification.report import Fault, Report
 
 PlaceFunction = Callable[[Batch], Any]
@@ -34,7 +40,9 @@ def read_answer(source: str, scheme: Scheme, case: Case, ids: Tensor, deltas: Te
     return Answer(ids.cpu().double(), None if deltas is None else deltas.cpu().double().flatten())
 
 
-def ask(place: PlaceFunction, scheme: Scheme, cases: list[Case], report: Report) -> dict[str, Answer]:
+def collect_answers(
+    place: PlaceFunction, scheme: Scheme, cases: list[Case], report: Report
+) -> dict[str, Answer]:
     """A function may take one prompt at a time, as a server's does. The report then says so."""
     if not callable(place):
         raise ValueError(f"positions must be a function of a batch; got {type(place).__name__}")
@@ -49,28 +57,33 @@ def ask(place: PlaceFunction, scheme: Scheme, cases: list[Case], report: Report)
     return answers
 
 
-def judge_positions(report: Report, scheme: Scheme, cases: list[Case], answers: Mapping[str, Answer]) -> None:
+def check_positions(report: Report, scheme: Scheme, cases: list[Case], answers: Mapping[str, Answer]) -> None:
     prompts = [case for case in cases if not case.is_padded]
     batches = [case for case in cases if case.is_padded and case.name in answers]
     alone = {tuple(case.rows[0]): answers[case.name].ids[:, 0] for case in prompts}
     faults = [fault for items, ids in alone.items() for fault in prompt_faults(scheme, list(items), ids)]
     for case in batches:
         faults += _batch_faults(scheme, case, answers[case.name].ids, alone)
-    draws = bool(
-        scheme.rule and scheme.rule.image_markers
-    )  # Its generated tokens follow grids, not an offset.
-    with_deltas = [case for case in prompts + batches if answers[case.name].deltas is not None and not draws]
+    # Such a model's generated tokens follow grids, not an offset.
+    generates_images = bool(scheme.rule and scheme.rule.image_markers)
+    with_deltas = [
+        case for case in prompts + batches if answers[case.name].deltas is not None and not generates_images
+    ]
     for case in with_deltas:
         faults += _offset_faults(scheme, case, answers[case.name])
     report.faults += _largest(faults)
 
-    media = "with images, several videos and an hour's video" if scheme.rule else "of text"
-    media = "of text and images" if draws else media
+    if generates_images:
+        media = "of text and images"
+    else:
+        media = "with images, several videos and an hour's video" if scheme.rule else "of text"
     parts = [f"position ids of {format_count(len(prompts), 'prompt')} {media}"]
     parts += [f"a {case.label} batch" for case in batches]
-    report.checked.append("; ".join(parts + ["decoding offsets"] * bool(with_deltas)))
-    if not with_deltas and not draws:
+    if with_deltas:
+        parts.append("decoding offsets")
+    elif not generates_images:
         report.skipped.append("decoding offsets: no deltas came with the ids")
+    report.checked.append("; ".join(parts))
 
 
 def _call(place: PlaceFunction, case: Case) -> tuple[Tensor, Tensor | None]:
@@ -93,9 +106,9 @@ def _batch_faults(
 ) -> Iterator[Fault]:
     """Against the port's own ids for each row alone. A row may move as a whole: attention can't see that."""
     for row, (items, found) in enumerate(zip(case.rows, _real_rows(case, ids), strict=True)):
-        wanted = alone.get(tuple(items), own_ids(scheme, items))
+        wanted = alone.get(tuple(items), expected_ids(scheme, items))
         wanted = wanted + (found[0, 0] - wanted[0, 0])
-        if (errors := gaps(found, wanted)).any():
+        if (errors := id_errors(found, wanted)).any():
             message = (
                 f"row {row} of a {case.label} batch is not placed as it is alone: "
                 f"{describe_tokens(found, wanted, errors)}"
@@ -110,13 +123,15 @@ def _offset_faults(scheme: Scheme, case: Case, answer: Answer) -> Iterator[Fault
     placed = scheme.positions(case.batch)
     wanted = _real_rows(case, placed.ids.double())
     shifts = [theirs[0, 0] - ours[0, 0] for theirs, ours in zip(rows, wanted, strict=True)]
-    judged = torch.tensor([not gaps(rows[row] - shifts[row], ours).any() for row, ours in enumerate(wanted)])
+    judged = torch.tensor(
+        [not id_errors(rows[row] - shifts[row], ours).any() for row, ours in enumerate(wanted)]
+    )
     nexts = placed.next + torch.stack(shifts)
     # Decoders add the delta to a count of the tokens so far, some without the padding and some with it.
     mask = case.batch["attention_mask"]
     readings = (answer.deltas + length for length in (mask.sum(1), mask.shape[1]))
-    found = min(readings, key=lambda reading: int((gaps(reading, nexts) * judged).count_nonzero()))
-    if (errors := gaps(found, nexts) * judged).any():
+    found = min(readings, key=lambda reading: int((id_errors(reading, nexts) * judged).count_nonzero()))
+    if (errors := id_errors(found, nexts) * judged).any():
         row, steps = int(errors.argmax()), float(errors.max())
         where = f"row {row} of a {case.label} batch" if case.is_padded else "a prompt"
         message = (

@@ -24,7 +24,7 @@ def tensors_of(cases: list[Case]) -> dict[str, Tensor]:
     return {f"{case.name}.{key}": value for case in cases for key, value in case.batch.items()}
 
 
-def is_one(probe: TensorFile) -> bool:
+def is_position_probe(probe: TensorFile) -> bool:
     return probe.metadata.get("format") == FORMAT.name
 
 

@@ -68,14 +68,16 @@ class Stock:
         return rotated[None]
 
     def place(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        owner = next(kind for kind in _classes(_modeling(self.config)) if "get_rope_index" in vars(kind))
-        model, config = object.__new__(owner), self.config
+        model_class = next(
+            kind for kind in _classes(_modeling(self.config)) if "get_rope_index" in vars(kind)
+        )
+        model, config = object.__new__(model_class), self.config
         vars(model).update(
             config=config, spatial_merge_size=getattr(config.vision_config, "spatial_merge_size", None)
         )
         given = {**batch, "second_per_grids": batch.get("video_second_per_grid")}
-        taken = signature(model.get_rope_index).parameters
-        ids, deltas = model.get_rope_index(**{key: given[key] for key in given if key in taken})
+        parameters = signature(model.get_rope_index).parameters
+        ids, deltas = model.get_rope_index(**{key: given[key] for key in given if key in parameters})
         return ids, deltas
 
 

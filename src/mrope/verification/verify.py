@@ -12,7 +12,7 @@ from mrope.verification.cases import make_cases
 from mrope.verification.diagnosis import diagnose
 from mrope.verification.exact import exact_spec
 from mrope.verification.identify import NotARotation, measure
-from mrope.verification.placement import PlaceFunction, ask, judge_positions
+from mrope.verification.placement import PlaceFunction, check_positions, collect_answers
 from mrope.verification.probe import FARTHEST, MAX_POSITION, Array, Probe, RotateFunction
 from mrope.verification.report import Fault, Report
 from mrope.verification.stock import Stock
@@ -56,10 +56,10 @@ def verify(
         fn = stock.rotate_vision if vision else stock.rotate_text
         positions = stock.place if scheme.rule and not (vision or scheme.tile_side) else None
     if fn is not None:
-        _judge_rotation(report, probe, probe.run(fn, dtype, device))
+        _check_rotation(report, probe, probe.run(fn, dtype, device))
     if positions is not None:
         cases = make_cases(checkpoint)
-        judge_positions(report, scheme, cases, ask(positions, scheme, cases, report))
+        check_positions(report, scheme, cases, collect_answers(positions, scheme, cases, report))
     return report
 
 
@@ -81,15 +81,11 @@ def write_probe(
         _refuse_tower(vision)
         if heads is not None or max_position is not None:
             raise ValueError("heads and max_position have no use in a position probe")
-        tensors, metadata = (
-            position_probe.tensors_of(make_cases(checkpoint_of(model))),
-            position_probe.METADATA,
-        )
+        tensors = position_probe.tensors_of(make_cases(checkpoint_of(model)))
+        metadata = position_probe.METADATA
     else:
-        tensors, metadata = (
-            _probe_for(spec_of(model, vision), heads, max_position).tensors(),
-            {"about": _ABOUT},
-        )
+        tensors = _probe_for(spec_of(model, vision), heads, max_position).tensors()
+        metadata = {"about": _ABOUT}
     write_tensors(path, tensors, metadata, overwrite)
     return {name: list(tensor.shape) for name, tensor in tensors.items()}
 
@@ -97,24 +93,24 @@ def write_probe(
 def verify_outputs(model: object, probe: FilePath, outputs: FilePath, *, vision: bool = False) -> Report:
     """Like `verify`, for a port that answered either kind of file from `write_probe`."""
     checkpoint = checkpoint_of(model)
-    report, asked = _new_report("the given outputs", checkpoint, vision), TensorFile("the probe", probe)
-    if position_probe.is_one(asked):
+    report, probe_file = _new_report("the given outputs", checkpoint, vision), TensorFile("the probe", probe)
+    if position_probe.is_position_probe(probe_file):
         _refuse_tower(vision)
         cases, scheme = make_cases(checkpoint), checkpoint.scheme
-        position_probe.check_unchanged(asked, cases)
+        position_probe.check_unchanged(probe_file, cases)
         answers = position_probe.read_answers(TensorFile("the outputs", outputs), scheme, cases, report)
-        judge_positions(report, scheme, cases, answers)
+        check_positions(report, scheme, cases, answers)
         return report
-    x, ids = asked["x"], asked["ids"]
+    x, ids = probe_file["x"], probe_file["ids"]
     if x.ndim != 4 or x.shape[3] != report.wanted.head_dim or ids.dtype != torch.int64 or not ids.numel():
         raise ValueError(
             f"the probe must be one written for heads of {report.wanted.head_dim} channels; got x of shape "
             f"{list(x.shape)} and {ids.dtype} ids"
         )
-    made = _probe_for(report.wanted, x.shape[2], int(ids.max()))
-    if not all(map(torch.equal, made.tensors().values(), (x.float(), ids))):
+    expected = _probe_for(report.wanted, x.shape[2], int(ids.max()))
+    if not all(map(torch.equal, expected.tensors().values(), (x.float(), ids))):
         raise ValueError("the probe was changed after it was written; write a new one")
-    _judge_rotation(report, made, made.read(TensorFile("the outputs", outputs)["y"]))
+    _check_rotation(report, expected, expected.read(TensorFile("the outputs", outputs)["y"]))
     return report
 
 
@@ -144,7 +140,7 @@ def _probe_for(spec: Spec, heads: int | None, max_position: int | None) -> Probe
     return Probe(spec.head_dim, heads, max_position)
 
 
-def _judge_rotation(report: Report, probe: Probe, output: Array) -> None:
+def _check_rotation(report: Report, probe: Probe, output: Array) -> None:
     report.checked.append(f"rotation of {len(probe.x):,} tokens at positions up to {probe.max_position:,}")
     try:
         measured = measure(probe, output)
