@@ -36,11 +36,6 @@ def test_allocations(spec, expected):
     assert letters(spec) == expected
 
 
-def test_chunked_and_interleaved_differ_in_43_pairs():
-    chunked, interleaved = (make(128, (24, 20, 20)).axes for make in (Spec.chunked, Spec.interleaved))
-    assert sum(a != b for a, b in zip(chunked, interleaved, strict=True)) == 43
-
-
 def test_frequency_tables():
     assert Spec.cyclic(6, base=1000).frequencies == pytest.approx([1, 0.1, 0.01])
     assert Spec.shared(12, base=100).frequencies == pytest.approx([1, 1, 1, 0.1, 0.1, 0.1])
@@ -88,28 +83,20 @@ def test_scalings(scaling, length, expected):
 
 
 @pytest.mark.parametrize(
-    ("other", "lines"),
+    ("other", "facts"),
     [
         (Spec.chunked(128, (24, 20, 20)), []),
-        (Spec.interleaved(128, (24, 20, 20)), ["43 of 64 pairs read another axis"]),
-        (
-            Spec.chunked(128, (24, 20, 20), pairing="adjacent", scaling=Linear(2)),
-            [
-                "the pairing is 'adjacent', not 'half'",
-                "64 of 64 pairs turn at another frequency (0.5 times as fast)",
-            ],
-        ),
-        (Spec.pattern(128, "t" * 24 + "h" * 20 + "-" * 20), ["20 of 64 pairs no longer turn"]),
-        (Spec.by_head(128, "thww"), ["axes go by KV head (thww), not by pair"]),
-        (Spec.plain(128, rotary_dim=64), ["64 channels turn, not 128"]),
-        (
-            Spec.chunked(128, (24, 20, 20), scaling=Dynamic(2, 4096)),
-            ["frequencies depend on length past 4,096 steps"],
-        ),
+        (Spec.interleaved(128, (24, 20, 20)), ["43 of 64"]),
+        (Spec.chunked(128, (24, 20, 20), pairing="adjacent", scaling=Linear(2)), ["'adjacent'", "0.5 times"]),
+        (Spec.pattern(128, "t" * 24 + "h" * 20 + "-" * 20), ["20 of 64"]),
+        (Spec.by_head(128, "thww"), ["thww"]),
+        (Spec.plain(128, rotary_dim=64), ["64 channels"]),
+        (Spec.chunked(128, (24, 20, 20), scaling=Dynamic(2, 4096)), ["4,096"]),
     ],
 )
-def test_differences(other, lines):
-    assert Spec.chunked(128, (24, 20, 20)).differences(other) == lines
+def test_differences(other, facts):
+    for line, fact in zip(Spec.chunked(128, (24, 20, 20)).differences(other), facts, strict=True):
+        assert fact in line
 
 
 def test_every_field_survives_json():

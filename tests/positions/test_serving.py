@@ -159,7 +159,7 @@ def test_to_moves_every_part():
         (lambda positions: positions.repeat(0), "times must"),
         (lambda positions: positions.repeat(2**28), "times must"),
         (lambda positions: positions.keep([1] * 10), r"kept must have shape \[2, 10\]"),
-        (lambda positions: positions.keep([list(range(10))] * 2), "mask of 0 and 1; got 2"),
+        (lambda positions: positions.keep([list(range(10))] * 2), "kept must hold 0 or 1; got 2"),
         (lambda positions: positions.shard(2, 2), "rank must"),
         (lambda positions: positions.shard(0, 2, zigzag=True), "divide by 4 for 2 ranks; got 10"),
         (lambda positions: positions.varlen(), "cu_seqlens"),

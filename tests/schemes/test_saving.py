@@ -29,10 +29,7 @@ def test_version_2_is_read_with_its_base_and_scaling():
     scheme = mrope.load(VERSION_1.with_name("version2.json"))
     assert scheme.text.differences(Spec.chunked(8, (2, 1, 1), base=100, scaling=YaRN(2, 16))) == []
     assert (scheme.text.origin.base, scheme.text.origin.scaling) == (100, YaRN(2, 16))
-
-
-def test_version_2_had_no_tiles():
-    assert mrope.load(VERSION_1.with_name("version2.json")).rule.tile_side is None
+    assert scheme.rule.tile_side is None
 
 
 def test_the_latest_version_is_written(tmp_path):

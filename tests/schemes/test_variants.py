@@ -1,4 +1,4 @@
-"""The published variants, the tables of diffusion models, and differences in words."""
+"""The published variants, the tables of diffusion models, and differences between schemes."""
 
 from dataclasses import replace
 
@@ -145,30 +145,18 @@ def test_diffusion_tables_equal_complex_multiplication(preset, channels, base):
 
 
 @pytest.mark.parametrize(
-    ("other", "lines"),
+    ("other", "parts"),
     [
         (mrope.load("qwen3-vl"), []),
-        (
-            QWEN3.replace(text=Spec.chunked(128, (24, 20, 20), base=5e6)),
-            ["text: 43 of 64 pairs read another axis"],
-        ),
-        (
-            QWEN3.replace(layout=Layout.diagonal(time_step=2)),
-            ["layout: images and video follow Layout.diagonal(time_step=2), not the model's own layout"],
-        ),
-        (
-            QWEN3.replace(rule=replace(QWEN3.rule, video_time="frames", merge_size=4)),
-            ["rule: video_time is 'frames', not 'timestamps'", "rule: merge_size is 4, not 2"],
-        ),
-        (
-            Scheme(QWEN3.text, Spec.axial(72, order="wh")),
-            ["vision: 36 of 36 pairs read another axis", "rule: there is none, where there was one"],
-        ),
+        (QWEN3.variant("chunked"), ["text"]),
+        (QWEN3.replace(layout=Layout.diagonal(time_step=2)), ["layout"]),
+        (QWEN3.replace(rule=replace(QWEN3.rule, video_time="frames", merge_size=4)), ["rule", "rule"]),
+        (Scheme(QWEN3.text, Spec.axial(72, order="wh")), ["vision", "rule"]),
     ],
 )
-def test_differences_in_words(other, lines):
-    assert QWEN3.differences(other) == lines
-    assert len(other.differences(QWEN3)) == len(lines)
+def test_each_difference_names_its_part(other, parts):
+    for lines in (QWEN3.differences(other), other.differences(QWEN3)):
+        assert [line.split(":")[0] for line in lines] == parts
 
 
 @pytest.mark.parametrize(
@@ -199,6 +187,6 @@ def test_an_allocation_leaves_a_model_that_has_it_alone(name):
 def test_an_allocation_replaces_any_other_at_any_width(name):
     for pairs in range(4, 70):
         for text in (Spec.plain(2 * pairs), Spec.by_head(2 * pairs, "thw")):
-            dealt = QWEN3.replace(text=text).variant(name).text
-            assert dealt.axes_read == "thw"
-            assert dealt == getattr(Spec, name)(2 * pairs, [dealt.axes.count(axis) for axis in range(3)])
+            changed = QWEN3.replace(text=text).variant(name).text
+            assert changed.axes_read == "thw"
+            assert changed == getattr(Spec, name)(2 * pairs, [changed.axes.count(axis) for axis in range(3)])

@@ -40,6 +40,11 @@ def to_indices(name: str, value: object, high: int) -> Array:
     return array.astype(np.int64)
 
 
+def check_mask(name: str, mask: Array) -> None:
+    if (invalid := mask[(mask != 0) & (mask != 1)]).size:
+        raise ValueError(f"{name} must hold 0 or 1; got {invalid[0]}")
+
+
 def to_tensor(array: Array, device: torch.device | str) -> torch.Tensor:
     tensor = torch.from_numpy(array)
     return tensor if device == CPU else tensor.to(device)

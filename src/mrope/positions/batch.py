@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from mrope.positions.arrays import Array, device_of, to_array, to_indices, to_tensor
+from mrope.positions.arrays import Array, check_mask, device_of, to_array, to_indices, to_tensor
 from mrope.positions.blocks import Block, padding_block, text_block
 from mrope.positions.canvas import place_on_canvases
 from mrope.positions.cursor import follow_cursor
@@ -32,17 +32,14 @@ def batch_positions(
 ) -> Positions:
     if not isinstance(batch, Mapping):
         raise ValueError(f"batch must be a mapping, such as a processor returns; got {type(batch).__name__}")
-    if rule is not None and rule.tile_side and batch.get("input_ids") is not None:
-        batch = {**batch, "mm_token_type_ids": None}  # These processors count a tile's markers as image.
-    if rule is not None and rule.reads_markers and batch.get("input_ids") is None:
+    has_ids = batch.get("input_ids") is not None
+    if rule is not None and rule.reads_markers and not has_ids:
         raise ValueError(
             f"batch must hold input_ids, in which this model's markers are; got the keys {list(batch)}"
         )
-    if rule is not None and rule.image_markers:
-        batch = {
-            **batch,
-            "mm_token_type_ids": None,
-        }  # Only placeholders are typed, and not an image's own ids.
+    if rule is not None and has_ids and (rule.tile_side or rule.image_markers):
+        # These processors type a tile's markers as image, or a generated image's own ids as text.
+        batch = {**batch, "mm_token_type_ids": None}
     tokens, are_kinds, device = _read_tokens(batch)
     rows, columns = tokens.shape
     mask = _read_mask(batch.get("attention_mask"), tokens)
@@ -61,7 +58,7 @@ def batch_positions(
         sources, targets = split_grids(batch, [input_ids[own] for own in indices], rule, unit)
         batch = {"image_grid_thw": sources}
     kinds, queues = _read_media(batch, kinds, rule, layout, truncated)
-    samples = _match(kinds, None if mask is None else mask.ravel(), bounds, queues, unit)
+    samples = _split_into_blocks(kinds, None if mask is None else mask.ravel(), bounds, queues, unit)
     for queue in queues.values():
         queue.check_used_up(f"{unit} {len(samples) - 1}")
     if rule is not None and rule.audio_token_id is not None and layout is None:
@@ -79,12 +76,11 @@ def _real_indices(mask: Array | None, bounds: list[int]) -> list[Array]:
     """Where each sample's tokens are in the flattened batch, without its padding."""
     if mask is None:
         return [np.arange(begin, end) for begin, end in pairwise(bounds)]
-    if (strays := mask[(mask != 0) & (mask != 1)]).size:
-        raise ValueError(f"attention_mask must hold 0 or 1; got {strays[0]}")
+    check_mask("attention_mask", mask)
     return [begin + np.flatnonzero(mask.ravel()[begin:end]) for begin, end in pairwise(bounds)]
 
 
-def _match(
+def _split_into_blocks(
     kinds: Array, mask: Array | None, bounds: list[int], queues: dict[int, MediaQueue], unit: str
 ) -> list[list[Block]]:
     """Turn each sample's runs of like tokens into blocks."""
@@ -127,9 +123,9 @@ def _match(
 def _known_kinds(queues: dict[int, MediaQueue]) -> str:
     if (videos := queues.get(VIDEO)) is None:
         return "0 (text) or 1 (tile)" if queues else "0 under a scheme for text alone"
-    return "0 (text), 1 (image)" + (
-        ", 2 (video) or 3 (audio)" if isinstance(videos, VideoAudioQueue) else " or 2 (video)"
-    )
+    if isinstance(videos, VideoAudioQueue):
+        return "0 (text), 1 (image), 2 (video) or 3 (audio)"
+    return "0 (text), 1 (image) or 2 (video)"
 
 
 def _is_padding(mask: Array | None, begin: int, end: int) -> bool:

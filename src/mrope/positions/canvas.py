@@ -92,7 +92,7 @@ def _find_pictures(
         elif (
             around == markers[2:4]
             and pictures
-            and _only_markers(tokens[pictures[-1][-1].end : begin], markers)
+            and np.isin(tokens[pictures[-1][-1].end : begin], markers).all()
         ):
             pictures[-1].append(crop)
         else:
@@ -103,19 +103,13 @@ def _find_pictures(
     return pictures
 
 
-def _only_markers(tokens: Array, markers: tuple[int, ...]) -> bool:
-    return bool(np.isin(tokens, markers).all())
-
-
 def _blocks(tokens: Array, pictures: list[list[_Crop]], markers: tuple[int, ...]) -> list[Block]:
     # A picture takes the markers and line breaks that follow it, up to where the next one opens.
-    words = np.append(np.flatnonzero(~np.isin(tokens, markers)), len(tokens))
+    non_markers = np.append(np.flatnonzero(~np.isin(tokens, markers)), len(tokens))
+    openings = [*(crops[0].begin - 1 for crops in pictures), len(tokens)]
     blocks, done = [], 0
-    for crops, following in pairwise([*pictures, None]):
-        assert crops is not None
-        first, end = crops[0].begin - 1, int(words[words.searchsorted(crops[-1].end)])
-        if following is not None:
-            end = min(end, following[0].begin - 1)
+    for crops, (first, next_opening) in zip(pictures, pairwise(openings), strict=True):
+        end = min(int(non_markers[non_markers.searchsorted(crops[-1].end)]), next_opening)
         blocks += [text_block(first - done), _canvas(crops, first, end)]
         done = end
     return [*blocks, text_block(len(tokens) - done)]

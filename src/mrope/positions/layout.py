@@ -21,7 +21,7 @@ _RANGE = 2**20
 
 @dataclass(frozen=True, repr=False)
 class Layout:
-    """Where the tokens of an image or a video go, given the cursor s. Text counts as ever.
+    """Where the tokens of an image or a video go, given the cursor s. Text is not affected.
 
     With a `time_step`, frame k is at time `k * time_step`, unrounded. With None, frames keep their own times.
     """
@@ -44,14 +44,14 @@ class Layout:
             raise ValueError(f"the v2pe layout needs one of step and span; got {given or 'neither'}")
         for name in ("time_step", "step", "span"):
             if name in given:
-                vars(self)[name] = _distance(name, given[name])
+                vars(self)[name] = _check_distance(name, given[name])
         if self.design == "scaled":
             scales = check_list("scales", self.scales, 3, 3)
-            vars(self).update(scales=tuple(_distance("each of scales", scale) for scale in scales))
+            vars(self).update(scales=tuple(_check_distance("each of scales", scale) for scale in scales))
         if self.design == "circle":
             if not 0 <= (alpha := check_float("alpha", self.alpha)) <= 1:
                 raise ValueError(f"alpha must be from 0 to 1; got {self.alpha!r}")
-            vars(self).update(radius=_distance("radius", self.radius), alpha=alpha)
+            vars(self).update(radius=_check_distance("radius", self.radius), alpha=alpha)
 
     @property
     def fractional(self) -> bool:
@@ -67,7 +67,7 @@ class Layout:
     def replace(self, **settings: Any) -> Self:
         """This layout with other settings."""
         self._check_known(settings)
-        cleared: dict[str, Any] = {"step": None, "span": None} if settings else {}  # Either ousts the other.
+        cleared: dict[str, Any] = {"step": None, "span": None} if settings else {}  # Only one may be set.
         return replace(self, **cleared | settings)
 
     def __repr__(self) -> str:
@@ -114,8 +114,8 @@ class Layout:
 
     def _check_known(self, names: Iterable[str]) -> None:
         known = _SETTINGS[self.design]
-        if strays := [name for name in names if name not in known]:
-            raise ValueError(f"the {self.design} layout takes the settings {list(known)}; got {strays[0]}")
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"the {self.design} layout takes the settings {list(known)}; got {unknown[0]}")
 
     def _settings(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "design" and value is not None}
@@ -126,7 +126,7 @@ def check_layout(layout: object) -> None:
         raise ValueError(f"layout must be None or a Layout, such as Layout.reset(); got {layout!r}")
 
 
-def _distance(name: str, value: object) -> float:
+def _check_distance(name: str, value: object) -> float:
     number = check_float(name, value)
     if not 1 / _RANGE <= number <= _RANGE:
         raise ValueError(f"{name} must be from 1/{_RANGE} to {_RANGE}; got {value!r}")

@@ -1,4 +1,4 @@
-"""How large an input may be, and the checks that hold it to that."""
+"""The limits on the size of an input, and their checks."""
 
 from numbers import Real
 

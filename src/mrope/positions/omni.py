@@ -20,10 +20,10 @@ def follow_omni_cursor(
     samples: list[list[Block]], start: object, rule: Rule, real: Array | None
 ) -> HostPositions:
     """Join the samples' blocks, in order. `real` marks the tokens that are not padding."""
-    number: Any = np.float32 if rule.fractional else np.int64
-    pieces, nexts, deltas = [np.empty((3, 0), number)], [], []
+    dtype: Any = np.float32 if rule.fractional else np.int64
+    pieces, nexts, deltas = [np.empty((3, 0), dtype)], [], []
     for blocks, first in zip(samples, read_starts(start, len(samples), rule.fractional), strict=True):
-        ids = np.concatenate([pieces[0], *_SampleCursor(number(first), rule).place(blocks)], axis=1)
+        ids = np.concatenate([pieces[0], *_SampleCursor(dtype(first), rule).place(blocks)], axis=1)
         # The cursor may have fallen behind a video that outlasts its soundtrack.
         following = ids.max() + 1 if ids.size else first
         if rule.fractional and following >= MAX_FLOAT32_POSITION:
@@ -36,7 +36,7 @@ def follow_omni_cursor(
         deltas.append(following - ids.shape[1])
     if real is None:
         return HostPositions(np.concatenate(pieces, axis=1), nexts, deltas)
-    padded = np.zeros((3, real.size), number)
+    padded = np.zeros((3, real.size), dtype)
     for row, values in zip(padded, np.concatenate(pieces, axis=1), strict=True):
         row[real.ravel()] = values
     return HostPositions(padded, nexts, deltas)

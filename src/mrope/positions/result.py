@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mrope.positions.arrays import device_for, to_array, to_indices, to_tensor
+from mrope.positions.arrays import check_mask, device_for, to_array, to_indices, to_tensor
 from mrope.positions.limits import MAX_POSITION, MAX_TOKENS, check_total
 from mrope.spec.numbers import check_int
 
@@ -98,7 +98,7 @@ class Positions:
         return Positions(self.ids[:, index], self.next[index], self.deltas[index], mask, None, planned)
 
     def repeat(self, times: int) -> "Positions":
-        """Each row `times` times in a row, as beam search lays them out."""
+        """Each row repeated `times` times before the next, as in beam search."""
         _, rows, length = self.ids.shape
         times = check_int("times", times, 1, MAX_TOKENS // max(rows * length, 1))
         return self.select(np.arange(rows).repeat(times))
@@ -112,8 +112,7 @@ class Positions:
         marks = marks[None] if marks.ndim == 1 else marks
         if marks.shape != self.ids.shape[1:]:
             raise ValueError(f"kept must have shape {list(self.ids.shape[1:])}; got {list(marks.shape)}")
-        if (strays := marks[(marks != 0) & (marks != 1)]).size:
-            raise ValueError(f"kept must be a mask of 0 and 1; got {strays[0]}")
+        check_mask("kept", marks)
         chosen = to_tensor(marks != 0, self.ids.device) & self._real()
         lengths = chosen.sum(1)
         counts = lengths.tolist()

@@ -50,7 +50,7 @@ class Rule:
     image_markers: tuple[int, int] | None = None
     """The two token ids between which any token is part of an image. The model generates images too."""
     canvas_markers: tuple[int, int, int, int, int] | None = None
-    """A picture is a thumbnail and slices. These ids open and close the one and the others, and end a row."""
+    """The token ids that open and close a picture's thumbnail, open and close a slice, and end a row."""
 
     def __post_init__(self) -> None:
         for name, known in (("video_time", VideoTime), ("patch_order", PatchOrder)):
@@ -63,10 +63,10 @@ class Rule:
         for name in ("tokens_per_second", "audio_token_id"):
             if self.video_time != "seconds" and getattr(self, name) is not None:
                 raise ValueError(f"{name} needs video_time='seconds'; got {self.video_time!r}")
-        self._read_tiles()
-        self._read_tokens()
-        self._read_markers()
-        self._read_audio()
+        self._check_tiles()
+        self._check_tokens()
+        self._check_markers()
+        self._check_audio()
 
     @property
     def timing_key(self) -> str:
@@ -92,7 +92,7 @@ class Rule:
             return None
         return int(self.tokens_per_second * self.seconds_per_chunk)
 
-    def _read_tiles(self) -> None:
+    def _check_tiles(self) -> None:
         if self.tile_side is None:
             return
         vars(self).update(tile_side=check_int("tile_side", self.tile_side, 1, MAX_SIDE))
@@ -102,33 +102,33 @@ class Rule:
                 "since each frame is a tile like any other"
             )
 
-    def _read_tokens(self) -> None:
-        has_video = self.video_token_id is not None or not (self.tile_side or self.image_markers)
-        names = ["image_token_id"] + ["video_token_id"] * has_video
-        names += ["audio_token_id"] * (self.audio_token_id is not None)
+    def _check_tokens(self) -> None:
+        names = ["image_token_id"]
+        if self.video_token_id is not None or not (self.tile_side or self.image_markers):
+            names.append("video_token_id")
+        if self.audio_token_id is not None:
+            names.append("audio_token_id")
         tokens = {name: check_int(name, getattr(self, name), 0, MAX_POSITION) for name in names}
         if len(set(tokens.values())) < len(tokens):
             raise ValueError(f"the token ids must differ; got {tokens}")
         vars(self).update(tokens)
 
-    def _read_markers(self) -> None:
+    def _check_markers(self) -> None:
         for name, count in _MARKER_COUNTS.items():
             if getattr(self, name) is not None:
                 markers = check_list(name, getattr(self, name), count, count)
-                vars(self)[name] = tuple(
-                    check_int(f"each of {name}", each, 0, MAX_POSITION) for each in markers
-                )
+                vars(self)[name] = tuple(check_int(f"each of {name}", n, 0, MAX_POSITION) for n in markers)
         if not isinstance(self.row_ends, bool):
             raise ValueError(f"row_ends must be True or False; got {self.row_ends!r}")
-        ways = [name for name in (*_MARKER_COUNTS, "tile_side", "row_ends") if getattr(self, name)]
-        if len(ways) > 1 or (self.reads_markers and self.audio_token_id is not None):
+        special = [name for name in (*_MARKER_COUNTS, "tile_side", "row_ends") if getattr(self, name)]
+        if len(special) > 1 or (self.reads_markers and self.audio_token_id is not None):
             raise ValueError(
-                f"{ways[-1]} must be the rule's only special kind of media; got another beside it"
+                f"{special[-1]} must be the rule's only special kind of media; got another beside it"
             )
         if self.canvas_markers and self.video_time != "images":
             raise ValueError(f"canvas_markers need video_time='images'; got {self.video_time!r}")
 
-    def _read_audio(self) -> None:
+    def _check_audio(self) -> None:
         if not isinstance(self.fractional, bool):
             raise ValueError(f"fractional must be True or False; got {self.fractional!r}")
         if self.audio_token_id is None and (self.fractional or self.seconds_per_chunk is not None):

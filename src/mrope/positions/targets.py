@@ -33,7 +33,8 @@ def split_grids(
     targets = []
     for number, (tokens, (begin, end)) in enumerate(zip(samples, pairwise(ends), strict=True)):
         opened, closed = (np.count_nonzero(tokens == marker) for marker in rule.image_markers)
-        if opened != closed + (len(tokens) and tokens[-1] == rule.image_markers[0]):
+        ends_open = len(tokens) > 0 and tokens[-1] == rule.image_markers[0]
+        if opened - closed != int(ends_open):
             raise ValueError(
                 f"{unit} {number} must close each image, and may open one more with its last token; got "
                 f"{opened} opening and {closed} closing markers. Generated tokens get their ids from "

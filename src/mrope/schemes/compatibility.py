@@ -56,7 +56,7 @@ def _check_spec(name: str, spec: Spec, stock: Spec, kv_heads: int) -> None:
 
 def _check_rule(rule: Rule, stock: Rule) -> None:
     # A processor that writes frames like images can't be read as if it didn't.
-    for name in _FIXED + ("video_time",) * stock.places_frames_alone:
+    for name in (*_FIXED, "video_time") if stock.places_frames_alone else _FIXED:
         expected, found = getattr(stock, name), getattr(rule, name)
         if found != expected:
             raise ValueError(f"scheme.rule.{name} must be the model's, {expected!r}; got {found!r}")

@@ -32,7 +32,7 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Tower:
-    """The same for a vision tower."""
+    """What a vision tower's class fixes, and what it assumes for keys that a config lacks."""
 
     defaults: Config
     width_key: str = "hidden_size"
@@ -173,6 +173,7 @@ TEXT_FAMILIES = {
     "qwen3": Decoder(_sizes(4096, 32, 32_768, 1e4, head_dim=128), qk_norm=True),
     "qwen3_moe": Decoder(_sizes(2048, 32, 32_768, 1e4), qk_norm=True),
 }
+_SMOLVLM = _tiled("llama", _shuffled_patches, image_token_id=128_257, scale_factor=2)
 FAMILIES = {
     "qwen2_vl": Family(
         _QWEN2_VL, _tower(1280, width_key="embed_dim"), "frames", _QWEN_TOKENS, may_be_flat=True
@@ -287,10 +288,8 @@ FAMILIES = {
         borrows=("text_config",),
         rule_fields=_canvas_fields,
     ),
-    "smolvlm": _tiled("llama", _shuffled_patches, image_token_id=128_257, scale_factor=2),
-    "idefics3": replace(
-        _tiled("llama", _shuffled_patches, image_token_id=128_257, scale_factor=2), video=False
-    ),
+    "smolvlm": _SMOLVLM,
+    "idefics3": replace(_SMOLVLM, video=False),
     "internvl": _tiled(
         "qwen2",
         lambda config, _: read_count(config, "image_seq_length"),

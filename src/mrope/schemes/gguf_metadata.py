@@ -76,7 +76,7 @@ def read_gguf(path: str, family: str | None) -> tuple[Scheme, Config]:
         raise ValueError(f"the first part of a split llama must hold tensors, or {_DIVISORS} can't be found")
     config = _as_config(architecture.model_type, own)
     stock = read_config(config).text
-    spec = _divided(replace(stock, pairing=architecture.pairing), tensors)
+    spec = _apply_divisors(replace(stock, pairing=architecture.pairing), tensors)
     return Scheme(spec), config if spec == stock else {}
 
 
@@ -137,9 +137,9 @@ def _as_config(model_type: str, own: Config) -> Config:
         read_count({key: own.get(key)}, key)
     config = {"model_type": model_type, **{name: own[key] for key, name in _SIZES.items() if key in own}}
     config["head_dim"] = head_dim = read_head_dim(config, "hidden_size", "num_attention_heads")
-    rope = {"rope_theta": 1e4, **{name: own[key] for key, name in _ROPE.items() if key in own}}
     # As in llama.cpp, a factor without a type is linear, and one of 0 is none.
-    rope["rope_type"] = rope.get("rope_type", "linear")
+    rope: dict[str, Any] = {"rope_theta": 1e4, "rope_type": "linear"}
+    rope |= {name: own[key] for key, name in _ROPE.items() if key in own}
     if rope["rope_type"] == "none" or (rope["rope_type"] == "linear" and not rope.get("factor")):
         rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
     elif rope["rope_type"] not in ("linear", "yarn"):
@@ -161,7 +161,7 @@ def _as_config(model_type: str, own: Config) -> Config:
     return {**config, "rope_parameters": rope}
 
 
-def _divided(spec: Spec, tensors: dict[str, Any]) -> Spec:
+def _apply_divisors(spec: Spec, tensors: dict[str, Any]) -> Spec:
     if unknown := tensors.keys() - {_DIVISORS}:
         raise ValueError(
             f"the GGUF file has the rotary tensor {min(unknown)!r:.80}, which mrope does not know"

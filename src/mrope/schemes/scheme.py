@@ -91,14 +91,14 @@ class Scheme:
 
     def replace(self, **parts: Any) -> Self:
         """This scheme with another `text`, `vision`, `rule` or `layout`."""
-        if strays := parts.keys() - _PARTS:
-            raise ValueError(f"a scheme's parts are {', '.join(_PARTS)}; got {min(strays)}")
+        if unknown := parts.keys() - _PARTS:
+            raise ValueError(f"a scheme's parts are {', '.join(_PARTS)}; got {min(unknown)}")
         return replace(self, **parts)
 
     def variant(self, name: str, **settings: Any) -> Self:
         """This model under a variant. Its frequencies and tower stay.
 
-        "interleaved" and "chunked" deal the frequencies to the axes in that way, and take `sections`. A
+        "interleaved" and "chunked" reassign the frequencies to the axes, and take `sections`. A
         published variant, such as "videorope", also sets the `Layout`, to which its `settings` go. "mhrope"
         needs the model's `kv_heads`.
         """
@@ -149,9 +149,11 @@ class Scheme:
         """Write JSON that `load` reads back. The file appears whole or not at all."""
         write_atomically(resolve_target(path), (json.dumps(self.to_dict(), indent=2) + "\n").encode())
 
-    def _require_rule(self, user: str) -> Rule:
+    def _require_rule(self, purpose: str) -> Rule:
         if self.rule is None:
-            raise ValueError(f"{user} needs the scheme of a model that takes images; got one for text alone")
+            raise ValueError(
+                f"{purpose} needs the scheme of a model that takes images; got one for text alone"
+            )
         return self.rule
 
 

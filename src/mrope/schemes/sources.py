@@ -71,13 +71,8 @@ def open_checkpoint(source: object, revision: str | None = None, family: str | N
     if is_scheme and family is not None:
         raise ValueError("a family needs a config; got a scheme")
     document = respelled(document) if family is None else as_family(document, family)
-    return Checkpoint(_read(document), {} if is_scheme else document)
-
-
-def _read(document: Mapping[str, Any]) -> Scheme:
-    if (stored := read_stored(document)) is not None:
-        return stored
-    return Scheme.from_dict(document) if document.get("format") == FORMAT.name else read_config(document)
+    scheme = read_stored(document) or (Scheme.from_dict(document) if is_scheme else read_config(document))
+    return Checkpoint(scheme, {} if is_scheme else document)
 
 
 def file_on_disk(name: str) -> str | None:

@@ -21,7 +21,7 @@ def respelled(config: Config) -> Config:
 
 
 def inner_config(config: Any) -> Any:
-    """The same part of a transformers config object, or an Omni model's thinker."""
+    """Of a transformers config object: the wrapped model's config, or an Omni model's thinker's."""
     if config.model_type in WRAPPERS:
         config = getattr(config, WRAPPERS[config.model_type].key)
     return getattr(config, "thinker_config", config)
@@ -33,7 +33,7 @@ def check_family(family: object) -> None:
 
 
 def as_family(config: Config, family: str) -> Config:
-    """The config of a derived model. If its settings stood elsewhere, the defaults would pass for them."""
+    """A derived model's config as one of `family`. Settings in another place would give way to defaults."""
     config = respelled({**config, "model_type": family})
     decoder, path = find_decoder(config)
     text, place = text_section(config), ".".join(path) or "the top level"

@@ -52,8 +52,8 @@ def variant(
 ) -> tuple[Spec, Layout | None]:
     key = name.lower() if isinstance(name, str) else None
     if key in ALLOCATIONS:
-        if strays := settings.keys() - {"sections"}:
-            raise ValueError(f"the {key} variant takes the setting sections; got {min(strays)}")
+        if unknown := settings.keys() - {"sections"}:
+            raise ValueError(f"the {key} variant takes the setting sections; got {min(unknown)}")
         sections = settings.get("sections")
         if sections is None and _is_allocated(model, key):
             return model, layout

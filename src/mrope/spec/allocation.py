@@ -83,11 +83,11 @@ class Spec:
     def at_length(self, length: float) -> Self:
         """The spec with the fixed frequencies of a call whose largest position is `length - 1`."""
         length = check_float("length", length)
-        if (rule := self.stretch) is None:
+        if (stretch := self.stretch) is None:
             return self
         frequencies = tuple(
-            frequency * stretched(length, rule.original_length, rule.factor, jump, power)
-            for frequency, jump, power in zip(self.frequencies, rule.jumps, rule.powers, strict=True)
+            frequency * stretched(length, stretch.original_length, stretch.factor, jump, power)
+            for frequency, jump, power in zip(self.frequencies, stretch.jumps, stretch.powers, strict=True)
         )
         return replace(self, frequencies=frequencies, stretch=None)
 
@@ -234,7 +234,7 @@ def _read_sections(sections: Sequence[int], pairs: int) -> dict[str, int]:
 
 
 def _check_order(order: str, *, fewest: int) -> None:
-    if not isinstance(order, str) or not fewest <= len(order) == len(set(order) & set(AXIS_NAMES)):
+    if not isinstance(order, str) or len(order) < fewest or len(set(order) & set(AXIS_NAMES)) < len(order):
         which = "each" if fewest == 3 else "some"
         raise ValueError(f"order must name {which} of t, h and w once, such as 'hwt'; got {order!r}")
 
@@ -273,7 +273,7 @@ def _differences(ours: Spec, theirs: Spec) -> Iterator[str]:
     if ours.head_axes != theirs.head_axes:
         yield f"axes go {_axes_by(theirs)}, not {_axes_by(ours)}"
     if ours.rotary_dim != theirs.rotary_dim:
-        yield f"{theirs.rotary_dim} channels turn, not {ours.rotary_dim}"
+        yield f"{theirs.rotary_dim} channels rotate, not {ours.rotary_dim}"
     else:
         yield from _pair_differences(ours, theirs)
     if not math.isclose(ours.amplitude, theirs.amplitude, rel_tol=_SAME):
@@ -288,16 +288,15 @@ def _differences(ours: Spec, theirs: Spec) -> Iterator[str]:
 
 def _pair_differences(ours: Spec, theirs: Spec) -> Iterator[str]:
     rates = list(zip(ours.frequencies, theirs.frequencies, strict=True))
-    rotated = [pair for pair, (before, after) in enumerate(rates) if before and after]
+    rotated = {pair: after / before for pair, (before, after) in enumerate(rates) if before and after}
     by_pair = not (ours.head_axes or theirs.head_axes)
-    ratios = [rates[pair][1] / rates[pair][0] for pair in rotated]
-    ratios = [ratio for ratio in ratios if not math.isclose(ratio, 1, rel_tol=_SAME)]
+    ratios = [ratio for ratio in rotated.values() if not math.isclose(ratio, 1, rel_tol=_SAME)]
     extent = " to ".join(dict.fromkeys(f"{pick(ratios, default=1):.4g}" for pick in (min, max)))
     counts = {
         "read another axis": sum(by_pair and ours.axes[pair] != theirs.axes[pair] for pair in rotated),
-        f"turn at another frequency ({extent} times as fast)": len(ratios),
-        "no longer turn": sum(before != 0 and after == 0 for before, after in rates),
-        "turn that did not": sum(before == 0 and after != 0 for before, after in rates),
+        f"rotate at another frequency ({extent} times as fast)": len(ratios),
+        "no longer rotate": sum(before != 0 and after == 0 for before, after in rates),
+        "start to rotate": sum(before == 0 and after != 0 for before, after in rates),
     }
     yield from (f"{count} of {len(rates)} pairs {what}" for what, count in counts.items() if count)
 

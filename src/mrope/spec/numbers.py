@@ -1,4 +1,4 @@
-"""Checks that make plain Python numbers and lists of arguments and of saved data."""
+"""Checks on arguments and saved data. They return plain Python numbers and lists."""
 
 import math
 from collections.abc import Iterable, Mapping
