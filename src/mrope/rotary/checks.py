@@ -35,7 +35,9 @@ def check_dense(name: str, x: object) -> Tensor:
 def check_ids(name: str, ids: object, axes_read: str) -> Tensor:
     ids = check_dense(name, ids)
     if ids.dim() not in (2, 3) or (ids.shape[0] != 3 and ids.shape[0] != len(axes_read)):
-        rows = "3 rows (t, h, w)" + (f" or {len(axes_read)} ({', '.join(axes_read)})" * (axes_read != "thw"))
+        rows = "3 rows (t, h, w)"
+        if axes_read != "thw":
+            rows += f" or {len(axes_read)} ({', '.join(axes_read)})"
         raise ValueError(
             f"{name} must be [axes, batch, seq] or [axes, tokens] with {rows}; got shape {tuple(ids.shape)}"
         )

@@ -26,7 +26,7 @@ def tabulate(ids: Tensor, encoded: str, double: bool) -> Tensor:
         return sharded.tabulate(ids, encoded, lambda local: tabulate(local, encoded, double))
     if double:
         return angles.tabulate(ids, encoded, torch.float64)
-    if not _is_observed() and is_plain(ids):
+    if not _is_traced() and is_plain(ids):
         return eager.tabulate(ids, encoded)
     if _may_use_operators() and operators.pays_to_tabulate(ids):
         return operators.tabulate(ids, encoded)
@@ -35,7 +35,7 @@ def tabulate(ids: Tensor, encoded: str, double: bool) -> Tensor:
 
 def rotate(operation: type[Forward], tensors: Tensors, options: Options, inplace: bool) -> Tensors:
     """`tensors` are the fields of `operation`. Building it here would slow a one-token call by a tenth."""
-    if _is_observed():
+    if _is_traced():
         check_rotation(operation(*tensors), options)
     elif (plan := eager.plan_for(operation, tensors, options, inplace)).plain:
         recorded = plan.requires_grad and torch.is_grad_enabled()
@@ -52,7 +52,7 @@ def rotate(operation: type[Forward], tensors: Tensors, options: Options, inplace
         from mrope.rotary import sharded
 
         return sharded.rotate(inputs, options, partial(rotate, operation, options=options, inplace=False))
-    return _run_visibly(inputs, options)
+    return _run_traceable(inputs, options)
 
 
 def rotate_keys(k: Tensor, table: Tensor, options: Options) -> Tensor:
@@ -65,8 +65,8 @@ def rotate_keys(k: Tensor, table: Tensor, options: Options) -> Tensor:
         raise
 
 
-def _is_observed() -> bool:
-    """Whether a compiler, tracer or transform is watching. It would not see a write through a pointer."""
+def _is_traced() -> bool:
+    """Whether a compiler, tracer or transform is active. It would not see a write through a pointer."""
     return is_dynamo_compiling() or internals.count_dispatch_modes() > 0 or internals.is_transformed()
 
 
@@ -76,7 +76,7 @@ def _may_use_operators() -> bool:
         from mrope.rotary import traced
 
         return not traced.is_exporting() and not internals.in_func_transform()
-    return _is_observed() and not torch.compiler.is_exporting() and not internals.is_transformed()
+    return _is_traced() and not torch.compiler.is_exporting() and not internals.is_transformed()
 
 
 def _is_sharded(x: Tensor) -> bool:
@@ -85,7 +85,7 @@ def _is_sharded(x: Tensor) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def _run_visibly(inputs: Inputs, options: Options) -> Tensors:
+def _run_traceable(inputs: Inputs, options: Options) -> Tensors:
     if _may_use_operators() and operators.pays_to_run(inputs):
         return operators.run(inputs, options)
     return reference.run(inputs, options)
@@ -99,7 +99,7 @@ def _overwrite(inputs: Forward, options: Options) -> Tensors:
         inputs = NormRotate(q.clone(), k.clone(), inputs.table, inputs.q_weight, inputs.k_weight)
     new_q, new_k = rotate(type(inputs), tuple(inputs), options, False)
     if not torch.compiler.is_compiling():
-        # Rehearse on empty views, so that q is not written when k then proves unwritable.
+        # Try empty views first, so that q is not written when k then proves unwritable.
         for name, x, result in (("q", q, new_q), ("k", k, new_k)):
             try:
                 x[..., :0].copy_(result[..., :0])
@@ -120,10 +120,8 @@ def _save_for_backward(
         q, k, _, q_weight, k_weight = tensors
         ctx.save_for_backward(*tensors)
     # A frozen side stays frozen, which spares attention its gradient.
-    q_frozen, k_frozen = (
-        not (q.requires_grad or q_weight.requires_grad),
-        not (k.requires_grad or k_weight.requires_grad),
-    )
+    q_frozen = not (q.requires_grad or q_weight.requires_grad)
+    k_frozen = not (k.requires_grad or k_weight.requires_grad)
     if q_frozen or k_frozen:
         ctx.mark_non_differentiable(*compress(outputs, (q_frozen, k_frozen)))
 
@@ -141,9 +139,9 @@ def _backward(ctx: Any, q_grad: Tensor, k_grad: Tensor) -> tuple[Tensor | None, 
 def _norm_backward(tensors: Tensors, options: Options) -> Tensors:
     if torch.is_grad_enabled():  # Only the reference can be differentiated again.
         return reference.run(NormBackward(*tensors), options)
-    if not _is_observed() and (plan := eager.plan_for(NormBackward, tensors, options, False)).plain:
+    if not _is_traced() and (plan := eager.plan_for(NormBackward, tensors, options, False)).plain:
         return plan.run(tensors)
-    return _run_visibly(NormBackward(*tensors), options)
+    return _run_traceable(NormBackward(*tensors), options)
 
 
 class _Rotation(torch.autograd.Function):

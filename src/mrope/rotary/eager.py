@@ -1,6 +1,5 @@
 """Running on real memory. A call is checked and planned once per signature, so that repeats only launch."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
@@ -133,9 +132,8 @@ def tabulate(ids: Tensor, encoded: str) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _table_allocator(ids_shape: torch.Size, pairs: int, device: torch.device) -> Callable[[], Tensor]:
-    shape = (*ids_shape[1:], 2, pairs)
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return allocator.prepare(shape, strides, torch.float32, device, 4 * math.prod(shape))
+    table = torch.empty(*ids_shape[1:], 2, pairs, dtype=torch.float32, device="meta")
+    return _allocator_like(table, device, table.nbytes)
 
 
 def _allocator_like(x: Tensor, device: torch.device, largest: int) -> Callable[[], Tensor]:

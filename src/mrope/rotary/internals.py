@@ -24,13 +24,13 @@ def _find(module: str, name: str, fallback: Any) -> Any:
         return fallback
 
 
-def _assume_so() -> bool:
+def _assume_true() -> bool:
     return True
 
 
-# Whoever cannot tell whether a mode or a transform is active must act as if it were.
-count_dispatch_modes: Callable[[], int] = _find("torch._C", "_len_torch_dispatch_stack", _assume_so)
-in_func_transform: Callable[[], bool] = _find("torch._C", "_are_functorch_transforms_active", _assume_so)
+# Without these names we cannot tell whether a mode or a transform is active, and must assume that it is.
+count_dispatch_modes: Callable[[], int] = _find("torch._C", "_len_torch_dispatch_stack", _assume_true)
+in_func_transform: Callable[[], bool] = _find("torch._C", "_are_functorch_transforms_active", _assume_true)
 # TorchScript is on its way out, and its tracer cannot be active once both names are gone.
 _is_jit_tracing = _find("torch._C", "_is_tracing", getattr(torch.jit, "is_tracing", lambda: False))
 _LACKS_DUAL_LEVEL = not hasattr(forward_ad, "_current_level")
@@ -81,7 +81,7 @@ current_cuda_stream: Callable[[int], int] = _find(
     "torch._C", "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
-_has_global_hooks = _find("torch.nn.modules.module", "_has_any_global_hook", _assume_so)
+_has_global_hooks = _find("torch.nn.modules.module", "_has_any_global_hook", _assume_true)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -97,12 +97,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_UNKNOWN_HOOKS = {0: _assume_so}
+_UNKNOWN_HOOKS = {0: _assume_true}
 _global_hooks = [_find("torch.nn.modules.module", f"_global{name}", _UNKNOWN_HOOKS) for name in _HOOKS]
 
 
 def hooks_of(module: nn.Module) -> list[Any]:
-    """The hooks that `has_hooks` speaks of. The fallback is one that nobody knows."""
+    """The hooks that `has_hooks` looks for. The fallback is a placeholder that no caller recognizes."""
     tables = [*(vars(module).get(name, _UNKNOWN_HOOKS) for name in _HOOKS), *_global_hooks]
     return [hook for table in tables if table for hook in table.values()]
 

@@ -23,9 +23,8 @@ def span(x: Tensor) -> int:
     """Bytes from the first element to the end of the last."""
     if x.numel() == 0:
         return 0
-    return (
-        1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    ) * x.itemsize
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.itemsize
 
 
 def is_plain(x: Tensor) -> bool:
@@ -96,7 +95,7 @@ def _may_repeat_elements(x: Tensor) -> bool:
 def _overlap(first: Footprint, second: Footprint, gap: int) -> bool:
     """Exact, because views of one packed qkv tensor interleave without touching."""
 
-    def outline(footprint: Footprint, address: int) -> NDArray[Any]:
+    def fake_array(footprint: Footprint, address: int) -> NDArray[Any]:
         shape, strides, itemsize = footprint
         interface = {"shape": shape, "strides": strides, "typestr": f"V{itemsize}", "data": (address, True)}
         return np.asarray(SimpleNamespace(__array_interface__=interface))
@@ -104,7 +103,7 @@ def _overlap(first: Footprint, second: Footprint, gap: int) -> bool:
     # NumPy reasons about the made-up addresses and never reads them.
     origin = 1 << 60
     try:
-        arrays = outline(first, origin), outline(second, origin + gap)
+        arrays = fake_array(first, origin), fake_array(second, origin + gap)
         return np.shares_memory(*arrays, max_work=_OVERLAP_SEARCH_STEPS)
     except np.exceptions.TooHardError:
         return True

@@ -1,4 +1,4 @@
-"""The public face of the rotation: `Rope`, its `Table` and `QKNorm`."""
+"""`Rope`, its `Table` and `QKNorm`."""
 
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class Table:
 
 
 class Rope(nn.Module):
-    """Rotate queries and keys as `spec` says. It has no parameters or buffers, so no cast can blunt it.
+    """Rotate queries and keys as `spec` says. It has no buffers, so no cast can round its frequencies.
 
     >>> rope = Rope(Spec.interleaved(128, (24, 20, 20), base=5e6))
     >>> table = rope.table(torch.randint(100, (3, 1, 10)))

@@ -43,8 +43,8 @@ def encode(spec: Spec, amplitude: float) -> str:
     if runs:
         axes = [AXIS_NAMES.index(name.replace(UNROTATED, spec.axes_read[0])) for name in runs for _ in rates]
         rates = [each * (name != UNROTATED) for name in runs for each in rates]
-    rule, copies = spec.stretch, len(runs) or 1
-    scaling = rule and [rule.original_length, rule.factor, rule.jumps * copies, rule.powers * copies]
+    stretch, n = spec.stretch, len(runs) or 1
+    scaling = stretch and [stretch.original_length, stretch.factor, stretch.jumps * n, stretch.powers * n]
     return json.dumps([axes, rates, amplitude, scaling])
 
 

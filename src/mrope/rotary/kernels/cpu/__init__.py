@@ -20,7 +20,6 @@ _MAX_BLOCKS = 240
 # Smaller inputs are likely to be in a near cache, where prefetching only costs.
 _PREFETCHED_BYTES = 4 << 20
 # Outputs this large would not stay in the caches. Writing past them spares reading each line first.
-
 _STREAMED_BYTES = 16 << 20
 # These pack `loops.ROTATE` and `loops.TABULATE`. x leaves a field at zero.
 _SIZES = struct.Struct("18q 8q 3d")
