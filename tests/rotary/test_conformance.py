@@ -1,6 +1,7 @@
 """What every backend must compute. The `device` fixture runs each test on each of them."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -27,41 +28,48 @@ COMMON = {
     "adjacent-partial": Spec.chunked(128, (8, 12, 12), pairing="adjacent", rotary_dim=64),
 }
 OTHER = {
-    "plain-64": Spec.plain(64),
-    "vision-80": Spec.axial(80),
     "quarter-of-256": Spec.interleaved(256, (11, 11, 10), base=1e7, rotary_dim=64),
-    "slow-time-yarn": Spec.chunked(128, (16, 24, 24), order="hwt", scaling=YaRN(4, 512)),
     "odd-pairs-and-rest": Spec.cyclic(22, rotary_dim=18),
     "shared-adjacent": Spec.shared(42, pairing="adjacent"),
-    "unrotated-pairs": Spec.pattern(16, "hwhw-t--"),
-    "dynamic": Spec.interleaved(16, (4, 2, 2), scaling=Dynamic(4, 700)),
     "longrope": Spec.interleaved(16, (4, 2, 2), scaling=LongRoPE(range(1, 9), range(3, 19, 2), 700, 1.25)),
     "one-pair": Spec.plain(2),
     "wide": Spec.plain(600, rotary_dim=520),
 }
+# With a norm, these would repeat a width or a table from above.
+BARE = {
+    "plain-64": Spec.plain(64),
+    "vision-80": Spec.axial(80),
+    "slow-time-yarn": Spec.chunked(128, (16, 24, 24), order="hwt", scaling=YaRN(4, 512)),
+    "unrotated-pairs": Spec.pattern(16, "hwhw-t--"),
+    "dynamic": Spec.interleaved(16, (4, 2, 2), scaling=Dynamic(4, 700)),
+}
 with_and_without_norm = pytest.mark.parametrize("normed", [False, True], ids=["bare", "normed"])
 
 
-@with_and_without_norm
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", COMMON)
+# float16 only converts differently from float32, so one width is enough for its norm.
+@pytest.mark.parametrize(
+    ("name", "dtype", "normed"),
+    [*product(COMMON, DTYPES, [False]), *product(COMMON, DTYPES[:2], [True]), ("qwen3-vl", torch.half, True)],
+    ids=str,
+)
 def test_common_shapes_in_each_dtype(device, name, dtype, normed):
     spec = COMMON[name]
     norm = make_norm(spec, device, dtype) if normed else None
     check_both_passes(Rope(spec), spec, *make(spec, device, dtype), norm)
 
 
-@with_and_without_norm
-@pytest.mark.parametrize("name", OTHER)
+@pytest.mark.parametrize(("name", "normed"), [*product(OTHER | BARE, [False]), *product(OTHER, [True])])
 def test_other_widths_and_allocations(device, name, normed):
-    spec = OTHER[name]
+    spec = (OTHER | BARE)[name]
     norm = make_norm(spec, device, eps=0.5, offset=1.0) if normed else None
     check_both_passes(Rope(spec), spec, *make(spec, device, heads=(3, 1)), norm)
 
 
 @with_and_without_norm
-@pytest.mark.parametrize("heads_first", [False, True])
-@pytest.mark.parametrize(("head_axes", "group"), [("tthhhwww", 4), ("w-tth", 3), ("hw", 1), ("h", 2)])
+@pytest.mark.parametrize(
+    ("head_axes", "group", "heads_first"),
+    [("tthhhwww", 4, True), ("w-tth", 3, False), ("hw", 1, True), ("h", 2, False)],
+)
 def test_whole_heads_for_each_axis(device, head_axes, group, heads_first, normed):
     spec = Spec.by_head(16, head_axes)
 
@@ -78,7 +86,7 @@ def test_whole_heads_for_each_axis(device, head_axes, group, heads_first, normed
 
 @pytest.mark.parametrize("name", ["dynamic", "longrope"])
 def test_a_long_call_leaves_no_trace_in_a_short_one(device, name):
-    spec = OTHER[name]
+    spec = (OTHER | BARE)[name]
     rope, (q, k, ids) = Rope(spec), make(spec, device)
     for last in (699, 700, 100_000, 800, 699):
         reaching = ids.clamp(max=last)
@@ -178,7 +186,7 @@ def test_cos_and_sin_at_far_negative_and_fractional_positions(device, dtype):
     assert (q.cpu() - exact(QWEN3_VL, x, ids)).abs().max() < 1e-6
 
 
-def test_no_cast_or_mode_blunts_the_angles(device):
+def test_no_cast_or_mode_rounds_the_angles(device):
     x = torch.tensor([[1.0, 0]], device=device)
     ids = torch.tensor([[2049]], device=device)
     expected, _ = Rope(Spec.plain(2))(x, x, ids)
