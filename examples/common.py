@@ -86,7 +86,7 @@ def encode(
 
 def read_image(path: Path | None = None) -> Image.Image:
     """Without a path, Matplotlib's public-domain photo of Grace Hopper."""
-    with blaming_the_user():
+    with as_bad_input():
         return footage.read_image(
             path or cbook.get_sample_data("grace_hopper.jpg", asfileobj=False), LONGEST_SIDE
         )
@@ -94,7 +94,7 @@ def read_image(path: Path | None = None) -> Image.Image:
 
 def read_video(path: Path) -> Iterator[Frame]:
     """Decode `FPS` frames a second, as they are asked for."""
-    with blaming_the_user():
+    with as_bad_input():
         yield from footage.read_video(path, FPS, LONGEST_SIDE)
 
 
@@ -107,7 +107,7 @@ def sample_clip(name: str = "bikes.mp4") -> Path:
 def video_file(path: Path | None, seconds: int) -> Iterator[Path]:
     """`path`, or without one a temporary MP4 file that pans down the sample photo."""
     if path is not None:
-        with blaming_the_user():
+        with as_bad_input():
             check_source("the video", path)
         yield path
         return
@@ -125,7 +125,7 @@ def video_file(path: Path | None, seconds: int) -> Iterator[Path]:
 
 
 @contextmanager
-def blaming_the_user() -> Iterator[None]:
+def as_bad_input() -> Iterator[None]:
     try:
         yield
     except ValueError as error:

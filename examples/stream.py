@@ -18,7 +18,7 @@ def main() -> None:
     with common.video_file(args.video or common.sample_clip(), seconds=0) as path:
         model, processor = common.load(args.checkpoint, (*tiny.VISION_FAMILIES, "smolvlm"))
         cache = mrope.StreamingCache(mrope.patch(model), frames=WINDOW)
-        with common.blaming_the_user():
+        with common.as_bad_input():
             for count, seconds in enumerate(cache.watch(model, processor, path, fps=1), 1):
                 print(f"{seconds:6.1f} s: {cache.get_seq_length()} tokens in the cache")
                 if count % ASK_EVERY == 0:

@@ -111,9 +111,8 @@ def sample(model: Any, *parts: int | tuple[int, int, int] | Audio, seed: int = 0
         # Markers too go to the experts for vision.
         inputs["moe_mm_token_type_ids"] = (ids >= _count_text_tokens(settings)).long()
     inputs |= {key: torch.cat(values) for key, values in items.items()}
-    if "pixel_values" in inputs and hasattr(
-        settings, "scale_factor"
-    ):  # SmolVLM takes each row's tiles apart.
+    # SmolVLM takes each row's tiles apart.
+    if "pixel_values" in inputs and hasattr(settings, "scale_factor"):
         inputs["pixel_values"] = inputs["pixel_values"][None]
     return {key: value.to(model.device) for key, value in inputs.items()}
 
@@ -181,9 +180,8 @@ def _image_or_video(
         values["second_per_grid_ts"] = torch.tensor([1.0])
     frame = [(settings.video_token_id, 2)] * area
     if family.video_time != "timestamps":
-        return _marked(
-            settings, "video", frame * (frames // getattr(tower, "temporal_merge_size", 1))
-        ), values
+        merged = frames // getattr(tower, "temporal_merge_size", 1)
+        return _marked(settings, "video", frame * merged), values
     if hasattr(settings, "video_start_token_id"):  # GLM writes each frame with the tokens of an image.
         frame = _marked(settings, "image", [(settings.image_token_id, 2)] * area)
         return _marked(settings, "video", frame * frames), values
@@ -193,9 +191,8 @@ def _image_or_video(
 def _tiles(settings: Any, grid: tuple[int, int, int], random: torch.Generator) -> tuple[list[Any], Any]:
     side = 2 * TILE_SIDE * 4  # Each token stands for 2 x 2 patches of 4 x 4 pixels.
     tile = [(settings.image_token_id, 1)] * TILE_SIDE**2
-    return [(1, 0), *tile, (2, 0)] * grid[0], {
-        "pixel_values": torch.randn(grid[0], 3, side, side, generator=random)
-    }
+    pixels = torch.randn(grid[0], 3, side, side, generator=random)
+    return [(1, 0), *tile, (2, 0)] * grid[0], {"pixel_values": pixels}
 
 
 def _audio(settings: Any, audio: Audio, random: torch.Generator) -> tuple[list[Any], Any]:

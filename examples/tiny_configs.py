@@ -1,5 +1,6 @@
 """A small config for any family, from its row in `mrope.schemes.families` and its transformers classes."""
 
+from itertools import cycle, islice
 from typing import Any
 
 import transformers
@@ -185,9 +186,7 @@ def _text_settings(decoder: Decoder, stock: Any, base: float, given: Settings) -
         sections = [side, side, time] if decoder.allocation == "space_first" else [time, side, side]
         rope.setdefault("mrope_section", sections)
     if decoder.by_layer_type and "layer_types" not in text:  # One layer rotates, and one does not.
-        types = (["sliding_attention", "full_attention"] * text["num_hidden_layers"])[
-            : text["num_hidden_layers"]
-        ]
+        types = list(islice(cycle(["sliding_attention", "full_attention"]), text["num_hidden_layers"]))
         text |= {"layer_types": types, "rope_parameters": dict.fromkeys(types) | {types[0]: rope}}
     elif decoder.by_layer_type:
         text["rope_parameters"] = {name: dict(rope) for name in text["layer_types"]}

@@ -11,8 +11,8 @@ from mrope.positions.arrays import Array
 from mrope.positions.limits import MAX_TOKENS
 from mrope.spec.numbers import check_int
 
-# Sorting by a blurred length gives other batches in each epoch. The first blur that packs well enough counts.
-_BLURS = (0.3, 0.1, 0.03, 0.0)
+# Noise on the lengths gives other batches in each epoch. The first level that packs well enough counts.
+_NOISE_LEVELS = (0.3, 0.1, 0.03, 0.0)
 _BATCHES_FOR_A_SPARE = 200
 _LARGEST = 2**63 - 1
 
@@ -66,9 +66,9 @@ class TokenBudgetSampler(Sampler[list[int]]):
         random = np.random.default_rng([self.seed, self.epoch])
         self.epoch += 1
         count = self._batches_per_rank * self.num_replicas
-        for blur in _BLURS:
-            blurred = self.lengths * random.lognormal(0, blur, len(self.lengths))
-            batches = self._pack(np.lexsort([random.random(len(blurred)), -blurred]))
+        for noise in _NOISE_LEVELS:
+            noisy = self.lengths * random.lognormal(0, noise, len(self.lengths))
+            batches = self._pack(np.lexsort([random.random(len(noisy)), -noisy]))
             if len(batches) <= count:
                 break
         while len(batches) < count:
@@ -81,17 +81,17 @@ class TokenBudgetSampler(Sampler[list[int]]):
     def _pack(self, order: Array) -> list[list[int]]:
         """Best fit: each sample goes to the fullest batch that has room for it."""
         batches: list[list[int]] = []
-        rooms: list[tuple[int, int]] = []  # Sorted, each with its batch.
+        spaces: list[tuple[int, int]] = []  # Sorted, each with its batch.
         for sample, length in zip(order.tolist(), self.lengths[order].tolist(), strict=True):
-            found = bisect_left(rooms, (length, 0))
-            if found < len(rooms):
-                room, batch = rooms.pop(found)
+            found = bisect_left(spaces, (length, 0))
+            if found < len(spaces):
+                space, batch = spaces.pop(found)
             else:
-                room, batch = self.max_tokens, len(batches)
+                space, batch = self.max_tokens, len(batches)
                 batches.append([])
             batches[batch].append(sample)
-            if room > length:
-                insort(rooms, (room - length, batch))
+            if space > length:
+                insort(spaces, (space - length, batch))
         return batches
 
 

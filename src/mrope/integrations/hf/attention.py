@@ -12,13 +12,14 @@ from transformers.utils.generic import is_flash_attention_requested
 
 from mrope.integrations.hf import segment_attention
 from mrope.integrations.hf.fusion import Fusion
+from mrope.integrations.hf.internals import attention_name
 from mrope.integrations.hf.overrides import Override, by_name, instance_method
 from mrope.integrations.hf.rotary_embedding import table_behind
 from mrope.integrations.hf.segments import Piece, Rows, Segments
 from mrope.integrations.hf.state import sliding_window
 from mrope.rotary import Table
 
-# Before the renaming, `cache` meant a paged cache that attention only hands on.
+# In transformers 5.17 it is `past_key_values`, and `cache` is a paged cache that attention only hands on.
 _CACHE_IS_RENAMED = "cache" in signature(LlamaAttention.forward).parameters
 
 
@@ -58,13 +59,15 @@ class VisionAttention(Override):
 
 def why_masked(decoder: Any) -> str | None:
     """Why transformers must keep packed samples apart, or None if attention sees to it."""
-    name = decoder.config._attn_implementation
-    return _why_out_of_reach(decoder) if name in ("sdpa", "eager") else f"attention is {name!r}, not 'sdpa'"
+    name = attention_name(decoder)
+    if name not in ("sdpa", "eager"):
+        return f"attention is {name!r}, not 'sdpa'"
+    return _why_segments_get_lost(decoder)
 
 
 def why_not_ours(decoder: Any) -> str | None:
     """Why some layer would not attend to segments with our code, or None."""
-    if obstacle := _why_out_of_reach(decoder):
+    if obstacle := _why_segments_get_lost(decoder):
         return obstacle
     obstacles = map(why_needs_mask, attention_modules(decoder))
     return next((f"attention is not ours: {obstacle}" for obstacle in obstacles if obstacle), None)
@@ -72,7 +75,7 @@ def why_not_ours(decoder: Any) -> str | None:
 
 def why_needs_mask(module: Any) -> str | None:
     """Why someone's own code must attend to a row of segments, under a mask, or None."""
-    name = module.config._attn_implementation
+    name = attention_name(module)
     function = ALL_ATTENTION_FUNCTIONS.get(name)
     if function is not None and _is_replaced(function):
         return f"someone has replaced the attention function {name!r}"
@@ -92,8 +95,8 @@ def attention_modules(decoder: Any) -> list[Any]:
     return [layer.self_attn for layer in decoder.layers if getattr(layer, "self_attn", None) is not None]
 
 
-def _why_out_of_reach(decoder: Any) -> str | None:
-    if not all(map(hands_arguments_on, decoder.layers)):
+def _why_segments_get_lost(decoder: Any) -> str | None:
+    if not all(map(passes_kwargs_on, decoder.layers)):
         return "someone has replaced a decoder layer's forward"
     for module in attention_modules(decoder):
         if not isinstance(module, TextAttention) or instance_method(module) is not None:
@@ -103,7 +106,7 @@ def _why_out_of_reach(decoder: Any) -> str | None:
     return None
 
 
-def hands_arguments_on(layer: Any) -> bool:
+def passes_kwargs_on(layer: Any) -> bool:
     """Whether `segments` is sure to reach the modules of a decoder layer. torch's wrappers let it through."""
     home: str = type(layer).forward.__module__
     return home.startswith("torch.") or (home.startswith("transformers.") and instance_method(layer) is None)
@@ -158,7 +161,7 @@ def _attend_to_text(
         cache, extra = kwargs.pop("cache", cache), {"kwargs": kwargs}
     piece = None if segments is None else segments.piece
     if piece is not None:
-        _make_room(cache, module.layer_idx, k, v, piece, extra)
+        _grow_cache(cache, module.layer_idx, k, v, piece, extra)
     elif cache is not None and segments is not None and segments.rows is not None:
         cache.update(_by_row(k, segments.rows), _by_row(v, segments.rows), module.layer_idx, **extra)
     elif cache is not None:
@@ -180,14 +183,13 @@ def _attend_to_text(
 
 def _by_row(x: Tensor, rows: Rows) -> Tensor:
     """Keys or values as the caller's cache holds them, with zeros for padding."""
-    gathered: Tensor = (
-        x[0].index_select(1, rows.places.flatten().to(x.device)).unflatten(1, rows.places.shape)
-    )
+    gathered = x[0].index_select(1, rows.places.flatten().to(x.device))
+    gathered = torch.unflatten(gathered, 1, rows.places.shape)
     return gathered.transpose(0, 1).masked_fill_(~rows.real.to(x.device)[:, None, :, None], 0)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _make_room(cache: Any, layer: int, k: Tensor, v: Tensor, piece: Piece, extra: dict[str, Any]) -> None:
+def _grow_cache(cache: Any, layer: int, k: Tensor, v: Tensor, piece: Piece, extra: dict[str, Any]) -> None:
     """Once for all pieces, since a cache copies itself whenever it grows."""
     if layer not in piece.stores:
         rows, width = piece.batch_shape
@@ -226,7 +228,7 @@ def _attend_by_token(
     if is_flash_attention_requested(module.config):  # The bounds for its varlen call are in `kwargs`.
         mixed: Tensor = function(module, *(x[None].transpose(1, 2) for x in (q, k, v)), None, **kwargs)[0]
         return mixed
-    if module.config._attn_implementation == "eager":
+    if attention_name(module) == "eager":
         eager = lambda *inputs: function(module, *inputs, **kwargs)[0]  # noqa: E731
     options = segment_attention.Options(kwargs["scaling"], kwargs["dropout"], _window(module))
     return segment_attention.attend(q, k, v, segments, options, eager)
@@ -275,4 +277,4 @@ def _attend_to_patches(
 
 def _attention_function(module: Any) -> Any:
     eager = module._mrope.globals["eager_attention_forward"]
-    return ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
+    return ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(module), eager)

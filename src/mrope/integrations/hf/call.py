@@ -10,15 +10,7 @@ from transformers.utils.import_utils import is_tracing
 
 from mrope.integrations.hf import media, position_cache
 from mrope.integrations.hf import position_ids as placing
-from mrope.integrations.hf.inputs import (
-    Inputs,
-    cache_in,
-    has_pictures,
-    has_pixels,
-    keeps_cache,
-    needs_gradient,
-    tokens_in,
-)
+from mrope.integrations.hf.inputs import Inputs, by_axis, cache_in, keeps_cache, needs_gradient, tokens_in
 from mrope.integrations.hf.media_positions import Margins
 from mrope.integrations.hf.packed_positions import find_segments, place_packed
 from mrope.integrations.hf.position_cache import Tokens
@@ -98,7 +90,7 @@ def read_call(entrance: Any, decoder: Any, inputs: Inputs) -> Call:
     if call.segments is not None or not rows or width < 2 or not patch.deduplicate:
         return call
     # Looking for shared tokens breaks a compiled graph, which a tower does anyway.
-    if torch.compiler.is_compiling() and not has_pixels(inputs):
+    if torch.compiler.is_compiling() and not media.has_pixels(inputs):
         return call
     return replace(call, source=Source(entrance, inputs.get("input_ids"), needs_gradient(inputs)))
 
@@ -126,7 +118,7 @@ def _place_call(patch: Patch, decoder: Any, inputs: Inputs) -> Call:
     if segments is not None:
         return Call(place_packed(patch, decoder, inputs, given, segments), segments=segments)
     is_flat = position_ids is not None and (position_ids.dim() == 2 or len(position_ids) == 1)
-    if is_flat and patch.has_grids and has_pictures(inputs):
+    if is_flat and patch.has_grids and media.has_new_pictures(inputs):
         raise ValueError(
             "position_ids must have the three axes t, h and w in a call with images or video; got shape "
             f"{list(inputs['position_ids'].shape)}. Leave them out, and the model places the tokens"
@@ -175,7 +167,7 @@ def _read_step(patch: Patch, inputs: Inputs, rows: int) -> Call | None:
         return None
     if position_ids is None:
         position_ids = ids.expand(3, -1, -1) if patch.has_grids else ids
-    elif (position_ids[-3:] if position_ids.dim() == 3 else position_ids).to(ids.device).ne(ids).any():
+    elif by_axis(position_ids).to(ids.device).ne(ids).any():
         return None
     return Call(position_ids, step_to=position_cache.length_of(cache) + 1)
 

@@ -22,7 +22,7 @@ class Saving(Override):
     _mrope: Patch
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with marked_adapters(self, getattr(self, "peft_config", {})), _unloadable(self.config):
+        with marked_adapters(self, getattr(self, "peft_config", {})), _with_second_notice(self.config):
             return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -72,7 +72,7 @@ def marked_adapters(model: Any, adapters: dict[str, Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _unloadable(config: Any) -> Iterator[None]:
+def _with_second_notice(config: Any) -> Iterator[None]:
     """A user may paste new rotary settings over the notice. One more, elsewhere, keeps transformers out."""
     text = vars(text_config(config))
     before = dict(text)

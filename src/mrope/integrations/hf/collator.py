@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,16 @@ from torch import Tensor
 
 from mrope.integrations.hf import tiles
 from mrope.integrations.hf.head import IGNORED
-from mrope.integrations.hf.media import AUDIO_KEYS, EXPERT_TYPES, MEDIA, TYPES, Medium, check_placeholders
+from mrope.integrations.hf.media import (
+    AUDIO_KEYS,
+    EXPERT_TYPES,
+    GRID_KEYS,
+    MEDIA,
+    PIXEL_KEYS,
+    TYPES,
+    Medium,
+    check_placeholders,
+)
 from mrope.integrations.hf.media_positions import positions_of
 from mrope.integrations.hf.segments import (
     NEEDS_PATCH_IF_RECURRENT,
@@ -22,18 +31,14 @@ from mrope.integrations.hf.segments import (
 )
 from mrope.integrations.hf.state import describe_placement
 from mrope.positions.arrays import Array
-from mrope.positions.kinds import AUDIO, VIDEO, kinds_of_tokens
+from mrope.positions.kinds import AUDIO, kinds_of_tokens
 from mrope.positions.rule import Rule
 from mrope.schemes import load
 
 _JOINED = ("input_ids", "labels", TYPES, EXPERT_TYPES)
 _TARGET_MASKS = ("assistant_masks", "completion_mask")
 _BY_TOKEN = (*_JOINED, "attention_mask", *_TARGET_MASKS)
-_BY_ITEM = (
-    *(key for medium in MEDIA for key in (medium.pixels, medium.grids, *medium.timing)),
-    *AUDIO_KEYS,
-    tiles.PIXEL_MASK,
-)
+_BY_ITEM = (*PIXEL_KEYS, *GRID_KEYS, *AUDIO_KEYS)
 _ITEM_DIMS = {medium.grids: 1 for medium in MEDIA} | dict(zip(AUDIO_KEYS, (2, 1), strict=True))
 _ADVICE = "; if a length limit cut the sample there, raise the limit or give it fewer or smaller pictures"
 
@@ -76,9 +81,7 @@ class PackingCollator:
             raise ValueError(f"samples must be a list of at least one processor output; got {samples!r:.80}")
         parts = self._each(self._read, samples if self.collator is None else [self.collator(samples)])
         values = [part.values for part in parts]
-        batch: dict[str, Any] = {
-            key: _join(key, values) for key in {key: 0 for each in values for key in each}
-        }
+        batch: dict[str, Any] = {key: _join(key, values) for key in dict.fromkeys(chain(*values))}
         segments = Segments.of([length for part in parts for length in part.lengths], self._placement)
         bounds = [0, *accumulate(segments.lengths)]
         try:
@@ -167,8 +170,7 @@ def _fills_its_grids(
 ) -> bool:
     """Whether a sample has as many placeholders and times as its grids need, and so takes no neighbour's."""
     for medium, count in patches.items():
-        merged = rule.merge_size**2 * (rule.temporal_merge_size if medium.kind == VIDEO else 1)
-        if np.count_nonzero(types == medium.kind) * merged != count:
+        if np.count_nonzero(types == medium.kind) * medium.patches_per_token(rule) != count:
             return False
         if any(key in part and len(part[key]) != len(part.get(medium.grids, ())) for key in medium.timing):
             return False
@@ -251,7 +253,7 @@ def _check_audio(part: Mapping[str, Tensor], tokens: int) -> None:
             f"got {0 if features is None else len(features)} sounds and {tokens} tokens"
         )
     expected, found = (None if x is None else list(x.shape) for x in (features, mask))
-    if found != (expected and expected[::2]):
+    if found != (None if expected is None else expected[::2]):
         raise ValueError(
             f"feature_attention_mask must be [sounds, frames] of input_features, {expected}; got {found}"
         )

@@ -10,7 +10,7 @@ from transformers.utils.import_utils import is_tracing
 
 from mrope.integrations.hf import media, obstacles
 from mrope.integrations.hf.call import Source
-from mrope.integrations.hf.inputs import Inputs, cache_in, keeps_cache, needs_gradient, tokens_in
+from mrope.integrations.hf.inputs import Inputs, cache_in, keeps_cache, needs_gradient, tokens_in, visual_mask
 from mrope.integrations.hf.prefixes import Distinct, find_distinct
 from mrope.integrations.hf.segments import Rows, Segments, Shared, no_mask
 from mrope.positions.arrays import Array
@@ -68,11 +68,9 @@ def restore(outputs: Any, places: Tensor) -> Any:
     index = places.flatten()
 
     def by_row(x: Tensor | None) -> Tensor | None:
-        return (
-            None
-            if x is None
-            else x.flatten(0, 1).index_select(0, index.to(x.device)).unflatten(0, places.shape)
-        )
+        if x is None:
+            return None
+        return torch.unflatten(x.flatten(0, 1).index_select(0, index.to(x.device)), 0, places.shape)
 
     last = outputs.last_hidden_state
     outputs["last_hidden_state"] = by_row(last)
@@ -132,7 +130,7 @@ def flatten(inputs: Inputs, source: Source) -> Batch:
     )
     deepstack, slots = list(inputs.get("deepstack_visual_embeds") or ()), None
     if deepstack:
-        is_visual = inputs["visual_pos_masks"].reshape(rows * width, -1)[:, 0]
+        is_visual = visual_mask(inputs).flatten()
         slots = torch.where(is_visual, is_visual.cumsum(0) - 1, -1)
     return Batch(embeds.flatten(0, 1), ids, input_ids, types, deepstack, slots)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mrope.integrations.hf.internals import accelerate_hook
 from mrope.integrations.hf.patch import find_root
 from mrope.integrations.hf.state import find_decoder, patch_of
 from mrope.schemes import Scheme, load
@@ -81,13 +82,13 @@ def describe(model: nn.Module) -> Description:
     )
     differences = tuple(patch.original_scheme.differences(patch.scheme))
     paths = dict(zip(_PATHS, map(_summarize, reasons), strict=True))
-    whole = why_not_decoder(decoder) or why_not_modules(decoder)
+    padding = why_not_decoder(decoder) or why_not_modules(decoder)
+    prefixes = padding or why_not_shared(decoder)
     towers = towers_of(root)
     frames = next(filter(None, map(why_not_tower, towers)), None) if towers else "the model has no tower"
-    pieces = (
-        whole or why_not_repeated(decoder) or ("the model has a sliding window" if patch.window else None)
-    )
-    for name, reason in zip(_SAVINGS, (whole, whole or why_not_shared(decoder), frames, pieces), strict=True):
+    window = "the model has a sliding window" if patch.window else None
+    pieces = padding or why_not_repeated(decoder) or window
+    for name, reason in zip(_SAVINGS, (padding, prefixes, frames, pieces), strict=True):
         paths[name] = FastPath(reason is None, reason or "")
     return Description(True, patch.scheme, differences, paths, patch.log.latest_call, patch.prune_video)
 
@@ -110,7 +111,7 @@ def _as_run(module: Any) -> Tensor:
     """An empty tensor like those that `module` computes on, though its weights be quantized or offloaded."""
     weights = list(module.parameters())
     dtypes = [weight.dtype for weight in weights if weight.is_floating_point() and weight.itemsize > 1]
-    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    device = getattr(accelerate_hook(module), "execution_device", None)
     dtype = dtypes[0] if dtypes else module.config.dtype
     return torch.empty(0, dtype=dtype, device=weights[0].device if device is None else device)
 

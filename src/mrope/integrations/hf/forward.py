@@ -9,10 +9,11 @@ from torch import Tensor
 from transformers import Cache
 
 from mrope.integrations.hf import pieces, position_cache, pruned_cache
-from mrope.integrations.hf.attention import TextAttention, attention_modules, hands_arguments_on, why_masked
+from mrope.integrations.hf.attention import TextAttention, attention_modules, passes_kwargs_on, why_masked
 from mrope.integrations.hf.call import Call, Source, read_call
 from mrope.integrations.hf.deduplication import deduplicate, restore
-from mrope.integrations.hf.inputs import Inputs, cache_in, tokens_in
+from mrope.integrations.hf.inputs import Inputs, cache_in, setting, tokens_in, visual_mask
+from mrope.integrations.hf.internals import attention_name
 from mrope.integrations.hf.media_positions import Margins
 from mrope.integrations.hf.overrides import Override, by_name
 from mrope.integrations.hf.pruning import run_pruned
@@ -66,7 +67,7 @@ class Decoder(Override):
             _remove_margins(inputs, call.margins)
         if call.segments is not None:
             _keep_samples_apart(self, inputs, call.segments)
-        wants_tuple = inputs.get("return_dict", self.config.return_dict) is False
+        wants_tuple = setting(self, inputs, "return_dict") is False
         cache, stock = cache_in(inputs), super().forward  # type: ignore[misc]
         if isinstance(cache, StreamingCache):
             inputs["position_ids"] = cache.in_stream_time(inputs["position_ids"])
@@ -118,18 +119,18 @@ def _keep_samples_apart(decoder: Any, inputs: Inputs, segments: Segments) -> Non
     lengths = () if torch.compiler.is_compiling() and not decoder._mrope.recurrent else segments.lengths
     has_own_mask = inputs.get("attention_mask") is not None  # One that is built for attention.
     obstacle = why_masked(decoder)
-    if traced.is_exporting() or inputs.get("output_attentions", decoder.config.output_attentions):
+    if traced.is_exporting() or setting(decoder, inputs, "output_attentions"):
         obstacle = "the call is exported, or asks for attention weights"
     unmasked = not has_own_mask and obstacle is None
     inputs.update(segments=Segments(lengths, segments.sample_ids, unmasked=unmasked), use_cache=False)
-    if decoder._mrope.recurrent and not all(map(hands_arguments_on, decoder.layers)):
+    if decoder._mrope.recurrent and not all(map(passes_kwargs_on, decoder.layers)):
         raise ValueError("packed samples need transformers' own forward in recurrent layers; got another")
     if unmasked:
         inputs["attention_mask"] = no_mask(device)
     if unmasked or has_own_mask:
         return
     is_unknown = any(isinstance(x, TextAttention) and x._mrope.unknown for x in attention_modules(decoder))
-    if is_unknown or decoder.config._attn_implementation not in ("sdpa", "eager"):
+    if is_unknown or attention_name(decoder) not in ("sdpa", "eager"):
         inputs.update(segments.varlen(device))
     if position_ids.dim() == 2 and lengths and tuple(find_lengths(position_ids)) != lengths:
         raise ValueError(
@@ -147,10 +148,10 @@ def _add_margins(inputs: Inputs, margins: Margins, decoder: Any) -> None:
 
 
 def _remove_margins(inputs: Inputs, margins: Margins) -> None:
-    rows, width = inputs["inputs_embeds"].shape[:2]
+    width = inputs["inputs_embeds"].shape[1]
     kept = slice(margins.before.shape[1], width - margins.after.shape[1])
     if inputs.get("deepstack_visual_embeds") is not None:
-        columns = inputs["visual_pos_masks"].reshape(rows, width, -1)[..., 0].nonzero()[:, 1]
+        columns = visual_mask(inputs).nonzero()[:, 1]
         inside = (columns >= kept.start) & (columns < kept.stop)
         inputs["deepstack_visual_embeds"] = [
             x[inside.to(x.device)] for x in inputs["deepstack_visual_embeds"]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mrope.integrations.hf.internals import accelerate_hook, is_device_hook, is_kernelized
 from mrope.integrations.hf.overrides import instance_method, transformers_own
 from mrope.integrations.hf.rotary_embedding import Rotary
 from mrope.rotary import QKNorm
@@ -28,12 +29,8 @@ class Fusion:
 
     def __init__(self, rotary: Rotary, stock: Any, norm_class: Any, is_vision: bool) -> None:
         self._arguments = rotary, stock, norm_class, is_vision
-        self.rope, self.required, self.stock, self.norm_class = (
-            rotary.rope,
-            rotary.table_only,
-            stock,
-            norm_class,
-        )
+        self.rope, self.required = rotary.rope, rotary.table_only
+        self.stock, self.norm_class = stock, norm_class
         self.forward = transformers_own(stock.forward)
         code = inspect.unwrap(self.forward or stock.forward)
         self.globals = code.__globals__
@@ -67,10 +64,7 @@ class Fusion:
             return obstacle
         if self.rotation is None or self.globals[self.rotation_name] is not self.rotation:
             return f"someone has wrapped or replaced {self.rotation_name}"
-        for function in module.__dict__.get("_kernel_funcs", {}).values():
-            if "forward" in function.__dict__:
-                return f"kernelize has replaced {self.rotation_name}"
-        return None
+        return f"kernelize has replaced {self.rotation_name}" if is_kernelized(module) else None
 
     def why_not_norm(self, module: Any) -> str | None:
         """Why `q_norm` and `k_norm` must be called, or None."""
@@ -82,7 +76,7 @@ class Fusion:
                 return "someone has wrapped or replaced the norm's forward"
             if has_hooks(norm):
                 return "a hook watches the norm"
-            if "_hf_hook" in norm.__dict__ and not _only_moves_inputs(norm._hf_hook, norm.weight):
+            if (hook := accelerate_hook(norm)) is not None and not _only_moves_inputs(hook, norm.weight):
                 return "accelerate offloads the norm, or has another hook on it"
         if q_norm.weight.dtype != k_norm.weight.dtype or _eps(q_norm) != _eps(k_norm):
             return "q_norm and k_norm differ in dtype or epsilon"
@@ -121,10 +115,8 @@ def _eps(norm: Any) -> float:
 def _measure_offset(norm_class: Any, forward: Any) -> float | None:
     """What the class adds to its weight, or None if it computes something else than an RMS norm."""
     with torch.device("cpu"):
-        x, weight = (
-            torch.linspace(-1, 3, 8, dtype=torch.float32),
-            torch.linspace(2, 5, 8, dtype=torch.float32),
-        )
+        x = torch.linspace(-1, 3, 8, dtype=torch.float32)
+        weight = torch.linspace(2, 5, 8, dtype=torch.float32)
         try:
             norm = norm_class(len(x))
             norm.weight = torch.nn.Parameter(weight)
@@ -135,5 +127,4 @@ def _measure_offset(norm_class: Any, forward: Any) -> float | None:
 
 
 def _only_moves_inputs(hook: Any, weight: Tensor) -> bool:
-    """accelerate's `device_map` gives every module such a hook."""
-    return type(hook).__name__ == "AlignDevicesHook" and not (hook.offload or hook.no_grad or weight.is_meta)
+    return is_device_hook(hook) and not (hook.offload or hook.no_grad or weight.is_meta)

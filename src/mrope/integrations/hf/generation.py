@@ -16,14 +16,7 @@ from mrope.integrations.hf.state import Patch, find_decoder
 from mrope.integrations.hf.streaming import StreamingCache
 from mrope.positions.result import Positions
 
-_GRID_KEYS = tuple(key for medium in media.MEDIA for key in (medium.grids, *medium.timing))
-_PICTURE_KEYS = (
-    *_GRID_KEYS,
-    *(medium.pixels for medium in media.MEDIA),
-    media.ENCODED,
-    tiles.PIXEL_MASK,
-    tiles.FEATURES,
-)
+_PICTURE_KEYS = (*media.GRID_KEYS, *media.PIXEL_KEYS, media.ENCODED, tiles.FEATURES)
 _MEDIA_KEYS = (*_PICTURE_KEYS, *media.AUDIO_KEYS)
 
 
@@ -76,7 +69,7 @@ class Generation(Override):
         for key in _MEDIA_KEYS:
             model_kwargs.pop(key, None)
         model_kwargs.update({key: request.inputs[key] for key in _MEDIA_KEYS if key in request.inputs})
-        run.grids = {key: request.inputs[key] for key in _GRID_KEYS if key in request.inputs}
+        run.grids = {key: request.inputs[key] for key in media.GRID_KEYS if key in request.inputs}
         if placed.deltas is not None:  # Only for code that reads it; we never do.
             (self if hasattr(self, "rope_deltas") else self.model).rope_deltas = placed.deltas
 

@@ -1,17 +1,15 @@
 """What the arguments of a model's `forward` say about its tokens and its cache."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from mrope.integrations.hf import media
-
 Inputs = dict[str, Any]
 
 
-def tokens_in(inputs: Inputs) -> Tensor:
+def tokens_in(inputs: Mapping[str, Any]) -> Tensor:
     tokens = inputs.get("input_ids") if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
     if tokens is None:
         raise ValueError("the model needs input_ids or inputs_embeds; got neither")
@@ -21,6 +19,27 @@ def tokens_in(inputs: Inputs) -> Tensor:
 def cache_in(inputs: Any) -> Any:
     cache = inputs.get("cache")
     return inputs.get("past_key_values") if cache is None else cache
+
+
+def setting(model: Any, inputs: Inputs, name: str, default: bool = False) -> Any:
+    """The call's own value, or else that of the config."""
+    return inputs.get(name, getattr(model.config, name, default))
+
+
+def is_padding_mask(mask: Any) -> TypeGuard[Tensor]:
+    """A mask of any other form was built for attention, and does not say which tokens are padding."""
+    return isinstance(mask, Tensor) and mask.dim() == 2
+
+
+def by_axis(position_ids: Tensor) -> Tensor:
+    """Any form that the models take as `[axes, batch, seq]`. Of four rows, the first counts the tokens."""
+    return position_ids[None] if position_ids.dim() == 2 else position_ids[-3:]
+
+
+def visual_mask(inputs: Inputs) -> Tensor:
+    """`[batch, seq]`: the tokens that have a row in `deepstack_visual_embeds`."""
+    mask: Tensor = inputs["visual_pos_masks"]
+    return mask.reshape(*inputs["inputs_embeds"].shape[:2], -1)[..., 0]
 
 
 def slice_tokens(inputs: Inputs, begin: int, end: int) -> Inputs:
@@ -46,17 +65,3 @@ def needs_gradient(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(needs_gradient, value))
     return isinstance(value, Tensor) and value.requires_grad
-
-
-def has_pixels(inputs: Inputs) -> bool:
-    return any(inputs.get(medium.pixels) is not None for medium in media.MEDIA)
-
-
-def has_pictures(inputs: Inputs) -> bool:
-    """Grids alone do not count: a decoding loop passes them on."""
-    if any(medium.has_features(inputs) for medium in media.MEDIA):
-        return True
-    types, new = inputs.get(media.TYPES), tokens_in(inputs).shape[1]
-    if types is None or types.shape[1] != new or torch.compiler.is_compiling():
-        return False
-    return bool(types.any())

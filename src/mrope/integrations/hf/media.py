@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mrope.integrations.hf import tiles
+from mrope.integrations.hf.inputs import is_padding_mask, tokens_in
 from mrope.positions.arrays import Array
 from mrope.positions.grids import read_grids
 from mrope.positions.kinds import IMAGE, TEXT, VIDEO, kinds_of_tokens
@@ -43,16 +44,16 @@ class Medium(NamedTuple):
     def sizes(self, inputs: Mapping[str, Any], rule: Rule) -> Array:
         """How many placeholders each item takes."""
         if rule.tile_side:
-            count = (
-                tiles.count(inputs.get(self.pixels), self.encoded(inputs), rule.tile_side**2)
-                if self.kind == IMAGE
-                else 0
-            )
-            return np.full(count, rule.tile_side**2)
-        merged = rule.merge_size**2 * (rule.temporal_merge_size if self.kind == VIDEO else 1)
+            if self.kind != IMAGE:
+                return np.zeros(0, np.int64)
+            size = rule.tile_side**2
+            return np.full(tiles.count(inputs.get(self.pixels), self.encoded(inputs), size), size)
         row_end = [0, 0, rule.merge_size * rule.row_ends]
-        sizes: Array = (self.read_grids(inputs) + row_end).prod(1) // merged
+        sizes: Array = (self.read_grids(inputs) + row_end).prod(1) // self.patches_per_token(rule)
         return sizes
+
+    def patches_per_token(self, rule: Rule) -> int:
+        return rule.merge_size**2 * (rule.temporal_merge_size if self.kind == VIDEO else 1)
 
     def read_grids(self, inputs: Mapping[str, Any]) -> Array:
         grids = inputs.get(self.grids)
@@ -65,25 +66,42 @@ class Medium(NamedTuple):
 
 
 _TIMING = ("second_per_grid_ts", "video_second_per_grid")
-MEDIA = (
-    Medium("image", IMAGE, "pixel_values", "image_grid_thw"),
-    Medium("video", VIDEO, "pixel_values_videos", "video_grid_thw", _TIMING),
-)
+IMAGES = Medium("image", IMAGE, "pixel_values", "image_grid_thw")
+VIDEOS = Medium("video", VIDEO, "pixel_values_videos", "video_grid_thw", _TIMING)
+MEDIA = (IMAGES, VIDEOS)
+GRID_KEYS = (IMAGES.grids, VIDEOS.grids, *_TIMING)
+PIXEL_KEYS = (IMAGES.pixels, VIDEOS.pixels, tiles.PIXEL_MASK)
+
+
+def has_pixels(inputs: Mapping[str, Any]) -> bool:
+    return any(inputs.get(medium.pixels) is not None for medium in MEDIA)
 
 
 def has_media(inputs: Mapping[str, Any]) -> bool:
-    for medium in MEDIA:
-        if inputs.get(medium.grids) is not None or medium.has_features(inputs):
+    """Whether there is any sign of an image, a video or a sound."""
+    for key in (IMAGES.grids, VIDEOS.grids, AUDIO_KEYS[0]):
+        if inputs.get(key) is not None:
             return True
-    if inputs.get(AUDIO_KEYS[0]) is not None:
+    return _has_features_or_types(inputs, inputs.get(TYPES))
+
+
+def has_new_pictures(inputs: Mapping[str, Any]) -> bool:
+    """A decoding loop passes the prompt's grids and types on, so those do not count."""
+    types = inputs.get(TYPES)
+    are_new = types is not None and types.shape[1] == tokens_in(inputs).shape[1]
+    return _has_features_or_types(inputs, types if are_new else None)
+
+
+def _has_features_or_types(inputs: Mapping[str, Any], types: Tensor | None) -> bool:
+    if IMAGES.has_features(inputs) or VIDEOS.has_features(inputs):
         return True
-    return inputs.get(TYPES) is not None and not torch.compiler.is_compiling() and bool(inputs[TYPES].any())
+    return types is not None and not torch.compiler.is_compiling() and bool(types.any())
 
 
 def token_kinds(inputs: Mapping[str, Any], rule: Rule, embedding: Any) -> Array:
     """`mm_token_type_ids` on the host. Where they don't cover the tokens, the placeholders tell the same."""
     input_ids, embeds, types = inputs.get("input_ids"), inputs.get("inputs_embeds"), inputs.get(TYPES)
-    rows, length = (inputs["input_ids"] if embeds is None else embeds).shape[:2]
+    rows, length = tokens_in(inputs).shape[:2]
     if input_ids is not None and input_ids.shape != (rows, length):
         input_ids = None
     if types is not None and input_ids is None:
@@ -102,7 +120,7 @@ def check_placeholders(kinds: Array, inputs: Mapping[str, Any], rule: Rule) -> N
     ids, mask = inputs["input_ids"].cpu().numpy(), inputs.get("attention_mask")
     wrong = (kinds != TEXT) & (ids != rule.image_token_id) & (ids != rule.video_token_id)
     wrong &= ids != rule.audio_token_id
-    if wrong.any() and isinstance(mask, Tensor) and mask.dim() == 2:
+    if wrong.any() and is_padding_mask(mask):
         wrong &= mask[:, -ids.shape[1] :].cpu().numpy() != 0
     if wrong.any():
         row, index = np.argwhere(wrong)[0]

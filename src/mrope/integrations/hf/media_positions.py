@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mrope.integrations.hf import media, position_cache
 from mrope.integrations.hf.inputs import Inputs, cache_in
-from mrope.integrations.hf.media import AUDIO_KEYS, MEDIA, TYPES, Medium
+from mrope.integrations.hf.media import AUDIO_KEYS, IMAGES, MEDIA, TYPES, Medium
 from mrope.integrations.hf.position_cache import PADDING, Tokens
 from mrope.integrations.hf.state import Patch
 from mrope.integrations.hf.streaming import StreamingCache
@@ -69,9 +69,8 @@ def place_media(
     real: Array,
     cached: Tokens | None,
     visible: Tensor | None,
-    *,
-    may_cut: bool = False,
-    cu_seqlens: Tensor | None = None,
+    may_cut: bool,
+    cu_seqlens: Tensor | None,
 ) -> PlacedMedia:
     """Place the last columns of `kinds`, as many as `real` has, and take cached media out of `inputs`.
 
@@ -199,7 +198,7 @@ def _drop_cached(inputs: Inputs, window: _Window, repeated: Array, cached: Token
 
 def _check_tiles(inputs: Inputs, window: _Window, rule: Rule) -> None:
     """No grid says how large a tile is, so four small ones would pass for one of the usual size."""
-    sizes, found = MEDIA[0].sizes(inputs, rule), int((window.kinds == MEDIA[0].kind).sum())
+    sizes, found = IMAGES.sizes(inputs, rule), int((window.kinds == IMAGES.kind).sum())
     if len(sizes) and sizes.sum() != found:
         raise ValueError(
             f"each tile must have {sizes[0]} tokens, as the model's config says; "

@@ -1,7 +1,6 @@
 """Why a model must compute every token or frame: whatever could tell that it ran on the distinct ones."""
 
 from collections.abc import Iterator
-from functools import partial
 from inspect import isbuiltin
 from typing import Any
 
@@ -12,8 +11,9 @@ from transformers.utils.generic import is_flash_attention_requested
 
 from mrope.integrations.hf import head, media, position_cache, pruned_cache
 from mrope.integrations.hf.attention import why_not_ours
-from mrope.integrations.hf.inputs import Inputs, cache_in, keeps_cache
-from mrope.integrations.hf.overrides import instance_method, stock_class
+from mrope.integrations.hf.inputs import Inputs, cache_in, is_padding_mask, keeps_cache, setting
+from mrope.integrations.hf.internals import accelerate_hook, attention_name, is_device_hook
+from mrope.integrations.hf.overrides import defined_in, instance_method, stock_class
 from mrope.integrations.hf.recurrent import Recurrent
 from mrope.integrations.hf.rotary_embedding import TextRotary, VisionRotary
 from mrope.integrations.hf.streaming import StreamingCache
@@ -30,7 +30,7 @@ _BY_TOKEN_CODE = (
     "transformers.",
 )
 # Hooks from these modules gather weights, count operations, or collect outputs that we restore.
-_BLIND_HOOKS = (
+_HARMLESS_HOOKS = (
     "torch.distributed._composable",
     "torch.distributed.fsdp",
     "torch.utils.module_tracker",
@@ -40,13 +40,13 @@ _BLIND_HOOKS = (
 _KNOWN_TENSORS = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks", media.EXPERT_TYPES),
     *("cache_position", "labels", "shift_labels", "num_items_in_batch", "token_type_ids", media.TYPES),
-    *(key for medium in media.MEDIA for key in (medium.grids, *medium.timing)),
+    *media.GRID_KEYS,
 }
 
 
 def why_not_decoder(decoder: Any) -> str | None:
     """What keeps the model from dropping any token, whatever the call."""
-    patch, name = decoder._mrope, decoder.config._attn_implementation
+    patch, name = decoder._mrope, attention_name(decoder)
     if not patch.deduplicate:
         return "the model was patched with deduplicate=False"
     if patch.scheme.text.stretch:
@@ -72,10 +72,9 @@ def why_not_modules(decoder: Any) -> str | None:
 
 
 def why_not_repeated(model: Any) -> str | None:
-    """Why the modules of a decoder or a tower must run once in each call, and not once for each piece."""
-    if _has_sharded_part(model):  # Ranks with different numbers of pieces would wait for each other.
-        return "the model is sharded"
-    return why_not_modules(model) if hasattr(model, "embed_tokens") else why_not_tower(model)
+    """Why a decoder or a tower must run once in each call, and not once for each piece."""
+    # Ranks with different numbers of pieces would wait for each other.
+    return "the model is sharded" if _has_sharded_part(model) else None
 
 
 def why_not_pieces(decoder: Any, inputs: Inputs) -> str | None:
@@ -83,7 +82,7 @@ def why_not_pieces(decoder: Any, inputs: Inputs) -> str | None:
     cache = cache_in(inputs)
     if torch.is_grad_enabled() or not keeps_cache(decoder, inputs):
         return "the call has gradients, or no cache"
-    if any(_setting(decoder, inputs, name) for name in ("output_hidden_states", "output_router_logits")):
+    if any(setting(decoder, inputs, name) for name in ("output_hidden_states", "output_router_logits")):
         return "the call asks for the outputs of every layer"
     if decoder._mrope.window or (cache is not None and not _keeps_keys_in_place(cache)):
         return "the cache is not a plain DynamicCache"
@@ -101,15 +100,14 @@ def why_not_cache(cache: Any) -> str | None:
 
 def why_not_call(decoder: Any, inputs: Inputs) -> str | None:
     """What the arguments of a call ask for that one row can't give."""
-    setting = partial(_setting, decoder, inputs)
     mask = inputs.get("attention_mask")
-    if mask is not None and (not isinstance(mask, Tensor) or mask.dim() != 2):
+    if mask is not None and not is_padding_mask(mask):
         return "the call has a mask that is built for attention"
-    if setting("output_attentions"):
+    if setting(decoder, inputs, "output_attentions"):
         return "the call asks for attention weights"
-    if setting("output_hidden_states") and torch.is_grad_enabled():
+    if setting(decoder, inputs, "output_hidden_states") and torch.is_grad_enabled():
         return "the call asks for hidden states, whose gradients someone may want"
-    if setting("is_causal", True) is False:
+    if setting(decoder, inputs, "is_causal", True) is False:
         return "attention is not causal"
     unknown = [
         key for key, value in inputs.items() if isinstance(value, Tensor) and key not in _KNOWN_TENSORS
@@ -161,10 +159,6 @@ def why_not_tower(tower: Any) -> str | None:
     return None
 
 
-def _setting(decoder: Any, inputs: Inputs, name: str, default: bool = False) -> Any:
-    return inputs.get(name, getattr(decoder.config, name, default))
-
-
 def _keeps_keys_in_place(cache: Any) -> bool:
     """Whether the tensors that `update` returns are the ones that the cache goes on with."""
     if type(cache) not in (DynamicCache, StreamingCache) or cache.offloading or _records_past(cache):
@@ -190,23 +184,23 @@ def _after_embedding(decoder: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_watched(module: nn.Module) -> bool:
-    if "_hf_hook" in vars(module) and type(module._hf_hook).__name__ != "AlignDevicesHook":
+    if (hook := accelerate_hook(module)) is not None and not is_device_hook(hook):
         return True
-    return not all(map(_is_blind, hooks_of(module)))
+    return not all(map(_is_harmless, hooks_of(module)))
 
 
-def _is_blind(hook: Any) -> bool:
+def _is_harmless(hook: Any) -> bool:
     # Gradient checkpointing under LoRA puts a hook of this name on the embedding.
     is_for_checkpointing = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
-    return is_for_checkpointing or _home(hook).startswith(_BLIND_HOOKS)
+    return is_for_checkpointing or _module_name(hook).startswith(_HARMLESS_HOOKS)
 
 
 def _has_sharded_part(module: Any) -> bool:
     marks = (mark for part in module.modules() for mark in (type(part), *hooks_of(part)))
-    return any(_home(mark).startswith("torch.distributed") for mark in marks)
+    return any(_module_name(mark).startswith("torch.distributed") for mark in marks)
 
 
-def _home(value: Any) -> str:
+def _module_name(value: Any) -> str:
     return getattr(value, "__module__", None) or ""
 
 
@@ -222,8 +216,7 @@ def _has_known_code(module: Any) -> bool:
 def _is_by_token(function: Any) -> bool:
     """Whether `function`, and every one that it wraps, comes from a package that we know."""
     while function is not None:
-        # `wraps` copies `__module__`, not this.
-        if not getattr(function, "__globals__", {}).get("__name__", "").startswith(_BY_TOKEN_CODE):
+        if not defined_in(function, _BY_TOKEN_CODE):
             return False
         function = getattr(function, "__wrapped__", None)
     return True

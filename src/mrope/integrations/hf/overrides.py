@@ -13,6 +13,8 @@ from typing import Any, ClassVar, SupportsIndex
 
 from torch import nn
 
+from mrope.integrations.hf.internals import method_slot
+
 Mixins = tuple[Any, ...]  # Subclasses of `Override`.
 # transformers decorates its functions with those of the other two, such as `no_grad`.
 _OWN_PACKAGES = ("transformers.", "kernels.", "torch.utils.")
@@ -59,7 +61,7 @@ def instance_method(module: Any, name: str = "forward") -> Any:
 
     accelerate's wrapper does not count, since it calls that method.
     """
-    found = module.__dict__.get(_slot(module, name))
+    found = module.__dict__.get(method_slot(module, name))
     return None if getattr(found, "__func__", None) is getattr(type(module), name) else found
 
 
@@ -70,8 +72,12 @@ def transformers_own(function: Any) -> Any:
     beneath = getattr(function, "__wrapped__", None)
     if beneath is not None and (own := transformers_own(beneath)) is not beneath:
         return own
-    home = getattr(function, "__globals__", {}).get("__name__", "")  # `wraps` copies `__module__`, not this.
-    return function if home.startswith(_OWN_PACKAGES) else beneath
+    return function if defined_in(function, _OWN_PACKAGES) else beneath
+
+
+def defined_in(function: Any, packages: tuple[str, ...]) -> bool:
+    """`wraps` copies `__module__`, so the function's globals tell."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(packages)  # type: ignore[no-any-return]
 
 
 def check_overridable(path: str, module: nn.Module, mixins: Mixins) -> None:
@@ -83,10 +89,8 @@ def check_overridable(path: str, module: nn.Module, mixins: Mixins) -> None:
                     f"{path} must have the method {name}, which mrope overrides; "
                     "this release of transformers has none of that name"
                 )
-            if not mixin.optional and (found := instance_method(module, name)) is not None:
-                raise ValueError(
-                    f"{path}.{name} must be the method of its class; got {found!r:.80} on the instance"
-                )
+            if not mixin.optional:
+                _check_not_on_instance(path, module, name)
 
 
 def is_wrapped(module: Any) -> bool:
@@ -100,10 +104,12 @@ def check_restorable(path: str, module: Any) -> None:
             f"{path} must be unpatched before it is sharded or parametrized; got {type(module).__name__}"
         )
     for name in (name for mixin in module._mixins if not mixin.outlives_patch for name in _methods(mixin)):
-        if (found := instance_method(module, name)) is not None:  # It may hold one of our methods.
-            raise ValueError(
-                f"{path}.{name} must be the method of its class; got {found!r:.80} on the instance"
-            )
+        _check_not_on_instance(path, module, name)  # It may hold one of our methods.
+
+
+def _check_not_on_instance(path: str, module: Any, name: str) -> None:
+    if (found := instance_method(module, name)) is not None:
+        raise ValueError(f"{path}.{name} must be the method of its class; got {found!r:.80} on the instance")
 
 
 def override(module: object, mixins: Mixins, context: object) -> None:
@@ -140,13 +146,8 @@ def _methods(mixin: type) -> list[str]:
     return [name for name, value in members if isinstance(value, FunctionType) and "annotate" not in name]
 
 
-def _slot(module: Any, name: str) -> str:
-    """accelerate wraps `forward` on the instance, and keeps the method that it found under another name."""
-    return "_old_forward" if name == "forward" and "_old_forward" in module.__dict__ else name
-
-
 def _change_class(module: Any, new: Any) -> None:
-    slot = _slot(module, "forward")
+    slot = method_slot(module, "forward")
     if slot in vars(module) and instance_method(module) is None:
         vars(module)[slot] = MethodType(new.forward, module)
     module.__class__ = new

@@ -9,7 +9,7 @@ from transformers.utils.import_utils import is_tracing
 from mrope.integrations.hf import media
 from mrope.integrations.hf import position_ids as placing
 from mrope.integrations.hf.attention import why_masked
-from mrope.integrations.hf.inputs import Inputs, cache_in, has_pictures, keeps_cache, tokens_in
+from mrope.integrations.hf.inputs import Inputs, cache_in, is_padding_mask, keeps_cache, tokens_in
 from mrope.integrations.hf.segments import (
     NEEDS_PATCH_IF_RECURRENT,
     VARLEN,
@@ -31,7 +31,7 @@ def find_segments(patch: Patch, decoder: Any, inputs: Inputs, given: Positions |
     bounds = inputs.get("cu_seq_lens_q") if given is None or given.cu_seqlens is None else given.cu_seqlens
     position_ids, is_cached = inputs.get("position_ids"), keeps_cache(decoder, inputs)
     is_bare = position_ids is not None and cache_in(inputs) is None and inputs.get("attention_mask") is None
-    if is_bare and is_tracing() and not patch.recurrent and not has_pictures(inputs):
+    if is_bare and is_tracing() and not patch.recurrent and not media.has_new_pictures(inputs):
         if bounds is not None:
             inputs["use_cache"] = False  # The position ids then tell the samples, without leaving the graph.
         return _read_in_graph(decoder, inputs)
@@ -59,7 +59,8 @@ def _read_position_ids(inputs: Inputs, is_cached: bool) -> Segments | None:
     if (is_flat and inputs.get("use_cache")) or (not is_flat and len(ids) != 4):
         return None
     counts = (ids if is_flat else ids[0]).expand(rows, -1)
-    is_lone_sample = is_flat and not is_cached and has_pictures(inputs)  # From a padding-free collator.
+    # A padding-free collator gives one sample flat ids too.
+    is_lone_sample = is_flat and not is_cached and media.has_new_pictures(inputs)
     return Segments.of(find_lengths(counts)) if is_lone_sample or begins_again(counts) else None
 
 
@@ -100,8 +101,7 @@ def place_packed(
     for key in (*VARLEN, *NEEDS_PATCH_IF_RECURRENT, "seq_idx"):
         inputs.pop(key, None)  # The towers would take them for their own.
     inputs["use_cache"] = False
-    mask = inputs.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.dim() == 2:
+    if is_padding_mask(inputs.get("attention_mask")):
         _check_padding_trails(inputs.pop("attention_mask"), segments)
     if given is not None and given.mask is not None:
         _check_padding_trails(given.mask, segments)

@@ -53,7 +53,7 @@ def patch[Model: nn.Module](
     edited = [
         paths[module]
         for module, spec in parts.rotary_modules(original)
-        if not isinstance(module, Override) and not rotary_embedding.follows(module, spec)
+        if not isinstance(module, Override) and not rotary_embedding.matches_spec(module, spec)
     ]
     state = Patch(
         scheme=wanted,
@@ -116,9 +116,9 @@ def unpatch[Model: nn.Module](model: Model) -> Model:
 
 def find_root(model: nn.Module) -> Any:
     """The one transformers model that `model` is or wraps."""
-    require_transformers()
+    transformers = require_transformers()
     _check_module(model)
-    found = overrides.outermost(model, require_transformers().PreTrainedModel)
+    found = overrides.outermost(model, transformers.PreTrainedModel)
     if len(found) != 1:
         raise ValueError(
             f"model must be or wrap one transformers model; got {type(model).__name__} with {len(found)}"

@@ -36,9 +36,9 @@ def prefill(run: Callable[[Inputs], Any], decoder: Any, inputs: Inputs, source: 
     if obstacles.why_not_pieces(decoder, inputs):
         return None
     cache = cache_in(inputs)
-    cached = 0 if cache is None else position_cache.length_of(cache)
+    cached = position_cache.length_of(cache)
     visible = deduplication.read_mask(decoder, inputs, source, cached)
-    if isinstance(visible, str) or obstacles.why_not_repeated(decoder):
+    if isinstance(visible, str) or obstacles.why_not_repeated(decoder) or obstacles.why_not_modules(decoder):
         return None
     if decoder._mrope.recurrent and not (len(visible) == 1 and visible.all()):
         return None  # Its state in the cache is one for the whole batch.

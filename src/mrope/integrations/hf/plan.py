@@ -25,7 +25,7 @@ from mrope.integrations.hf.rotary_embedding import (
     VisionRotary,
     WindowedTower,
 )
-from mrope.integrations.hf.state import Patch, TowerSettings, find_decoder
+from mrope.integrations.hf.state import Patch, TowerSettings, find_decoder, thinker_of
 from mrope.integrations.hf.tower import DistinctFrames
 from mrope.integrations.hf.wrappers import KeepsGrids, StockGeneration
 from mrope.rotary import Rope
@@ -49,12 +49,12 @@ class Parts(NamedTuple):
     places_itself: bool  # Its own code gives the decoder the positions, and only the rotation is ours.
     is_latent: bool
 
-    def as_tabled(self, spec: Spec) -> Spec:
+    def table_spec(self, spec: Spec) -> Spec:
         """Latent attention pairs adjacent channels, yet takes cos and sin as for pairs half a head apart."""
         return replace(spec, pairing="half") if self.is_latent else spec
 
     def rotary_modules(self, scheme: Scheme) -> Iterator[tuple[Any, Spec]]:
-        yield self.decoder.rotary_emb, self.as_tabled(scheme.text)
+        yield self.decoder.rotary_emb, self.table_spec(scheme.text)
         if scheme.vision is not None:
             yield from ((rotary, scheme.vision) for _, rotary in self.tower_rotaries())
 
@@ -66,7 +66,7 @@ class Parts(NamedTuple):
 
 
 def find_parts(root: Any, stock: Scheme) -> Parts:
-    head = getattr(root, "thinker", root)
+    head = thinker_of(root)
     path, decoder = find_decoder(root)
     owner, _, name = path.rpartition(".")
     places_itself = stock.rule.reads_markers if stock.rule else root.config.model_type in WRAPPERS
@@ -115,7 +115,7 @@ def _plan_rotation(parts: Parts, patch: Patch) -> Iterator[Change]:
     scheme, stock = patch.scheme, patch.original_scheme
     rotary = _rotary(parts.decoder.rotary_emb, scheme.text, stock.text)
     if parts.is_latent:
-        rotary = replace(rotary, rope=Rope(parts.as_tabled(scheme.text)))
+        rotary = replace(rotary, rope=Rope(parts.table_spec(scheme.text)))
     yield parts.decoder.rotary_emb, TextRotary, rotary
     if stock.tile_side:
         yield parts.decoder.rotary_emb, CountedRotary, rotary

@@ -116,7 +116,7 @@ def check_known(known: Tensor) -> None:
 
 
 def length_of(cache: Any) -> int:
-    layer = first_attention_layer(cache)
+    layer = None if cache is None else first_attention_layer(cache)
     length = 0 if layer is None else layer.get_seq_length()
     return int(length) if isinstance(length, Tensor) else length
 
@@ -129,7 +129,7 @@ def rows_of(cache: Any) -> int:
 
 def read(cache: Any, digest: str | None) -> Tokens | None:
     """The tokens of a cache as it is now, or None if it is empty. `digest` is that of the reader's scheme."""
-    length = 0 if cache is None else length_of(cache)
+    length = length_of(cache)
     if not length:
         return None
     if not is_complete(cache):
@@ -205,13 +205,10 @@ def is_complete(cache: Any) -> bool:
 
 def _is_unchanged(record: _Record, cache: Any) -> bool:
     """Whether the cache holds the recorded keys where they were, though it may have lost the last ones."""
-    keys, lost = (
-        first_attention_layer(cache).keys,
-        record.tokens.next.shape[1] + record.steps - length_of(cache),
-    )
-    if lost < 0 or (
-        keys is not record.keys and (not keys.numel() or keys.data_ptr() != record.keys.data_ptr())
-    ):
+    keys = first_attention_layer(cache).keys
+    lost = record.tokens.next.shape[1] + record.steps - length_of(cache)
+    has_moved = keys is not record.keys and (not keys.numel() or keys.data_ptr() != record.keys.data_ptr())
+    if lost < 0 or has_moved:
         return False
     return torch.equal(record.checksums[:, : max(record.checksums.shape[1] - lost, 0)], _checksums(cache))
 

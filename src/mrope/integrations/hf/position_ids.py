@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mrope.integrations.hf import media, position_cache
-from mrope.integrations.hf.inputs import Inputs, tokens_in
+from mrope.integrations.hf.inputs import Inputs, by_axis, is_padding_mask, tokens_in
 from mrope.integrations.hf.media import TYPES, Medium
 from mrope.integrations.hf.media_positions import Margins, place_media
 from mrope.integrations.hf.position_cache import PADDING, UNKNOWN_ID, Tokens
@@ -63,7 +63,7 @@ def make_request(patch: Patch, decoder: Any, inputs: Inputs, cached: Tokens | No
     if cached is not None and len(cached.next) != rows:
         raise ValueError(f"the batch must have the cache's {len(cached.next)} rows; got {rows}")
     mask = inputs.get("attention_mask")
-    if not isinstance(mask, Tensor) or mask.dim() != 2:  # One that is built for attention tells us nothing.
+    if not is_padding_mask(mask):
         mask = None
     elif mask.shape[1] < length + new:
         raise ValueError(
@@ -73,7 +73,7 @@ def make_request(patch: Patch, decoder: Any, inputs: Inputs, cached: Tokens | No
     else:
         mask = mask[:, : length + new].to(tokens.device) != 0
     request = Request(patch, decoder, inputs, rows, new, tokens.device, cached, mask)
-    if cached is not None and (patch.recurrent or length + new > (patch.window or length + new)):
+    if cached is not None and (patch.recurrent or (patch.window and length + new > patch.window)):
         _check_no_gaps(request, cached)
     return request
 
@@ -92,9 +92,7 @@ def place(
 
 
 def from_position_ids(request: Request, position_ids: Tensor) -> Tokens:
-    """`position_ids` has any form that the models take."""
-    ids = position_ids[None] if position_ids.dim() == 2 else position_ids[-3:]
-    return _describe(request, ids.expand(-1, request.rows, -1), _given_kinds(request))
+    return _tokens_at(request, by_axis(position_ids).expand(-1, request.rows, -1), _given_kinds(request))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -103,14 +101,15 @@ def place_with_media(request: Request, may_cut: bool, cu_seqlens: Tensor | None 
     assert rule is not None
     kinds = media.token_kinds(request.inputs, rule, request.decoder.embed_tokens)
     real = np.ones((request.rows, request.new), bool) if request.real is None else request.real.cpu().numpy()
-    options: dict[str, Any] = {"may_cut": may_cut, "cu_seqlens": cu_seqlens}
-    found = place_media(patch, request.inputs, kinds, real, request.cached, request.visible, **options)
+    found = place_media(
+        patch, request.inputs, kinds, real, request.cached, request.visible, may_cut, cu_seqlens
+    )
     if request.cached is not None and not kinds[:, -request.new :].any():
         return _place_text(request, counts_padding=False)  # A video that was cut between frames stays open.
 
     positions = found.positions.to(request.device)
     device = positions.ids.device
-    tokens = _describe(request, positions.ids, torch.from_numpy(kinds[:, -request.new :]))
+    tokens = _tokens_at(request, positions.ids, torch.from_numpy(kinds[:, -request.new :]))
     if cu_seqlens is None:
         tokens = _ending_at(tokens, positions.next)
     tokens = tokens._replace(known=tokens.known & ~found.unsettled.to(device), taken=found.taken.to(device))
@@ -143,7 +142,7 @@ def _place_given(request: Request, given: Positions) -> Placed:
             raise ValueError("attention_mask must hide the padding of positions; got one that shows some")
     given = given.to(request.device)
     ids = given.ids[..., -request.new :]
-    tokens = _describe(request, ids, _given_kinds(request))
+    tokens = _tokens_at(request, ids, _given_kinds(request))
     if given.cu_seqlens is None:
         tokens = _ending_at(tokens, given.next)
     return Placed(ids, tokens)
@@ -185,11 +184,12 @@ def _given_kinds(request: Request) -> Tensor | None:
     if rule is not None and rule.tile_side:  # These models get no types.
         input_ids = request.inputs.get("input_ids")
         types = None if input_ids is None else (input_ids == rule.image_token_id).long()
-    fits = types is not None and len(types) == request.rows and types.shape[1] >= request.new
-    return types[:, -request.new :] if types is not None and fits else None
+    if types is None or len(types) != request.rows or types.shape[1] < request.new:
+        return None
+    return types[:, -request.new :]  # type: ignore[no-any-return]
 
 
-def _describe(request: Request, ids: Tensor, kinds: Tensor | None) -> Tokens:
+def _tokens_at(request: Request, ids: Tensor, kinds: Tensor | None) -> Tokens:
     """After text comes the next number. After media, only text that follows tells the next position."""
     tokens = position_cache.text(ids[0] + 1)
     if kinds is not None:

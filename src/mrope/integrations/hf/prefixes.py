@@ -11,9 +11,7 @@ class Distinct(NamedTuple):
     """A batch as one row of segments. A segment is what one of its rows adds to the prefix that it shares."""
 
     kept: Array  # For each token of the row, its index in the flattened batch.
-    places: (
-        Array  # `[batch, seq]`: each token's place in the row. Padding has that of the nearest real token.
-    )
+    places: Array  # `[batch, seq]`: each token's place in the row. Padding has its nearest real token's.
     lengths: list[int]
     paths: list[Array]  # For each segment, the places of its prefix and then of its own tokens.
 

@@ -52,9 +52,9 @@ class _Pruned(ABC):
         return super().get_seq_length() + (self.kept.dropped if self.kept else 0)  # type: ignore[misc, no-any-return]
 
     def crop(self, tokens_to_remove: int) -> None:
-        if self.kept and not 0 <= -tokens_to_remove <= (room := self.get_seq_length() - self.kept.end):
+        if self.kept and not 0 <= -tokens_to_remove <= (most := self.get_seq_length() - self.kept.end):
             raise ValueError(
-                f"crop must leave the pruned videos whole, so it takes {-room} to 0; got {tokens_to_remove}"
+                f"crop must leave the pruned videos whole, so it takes {-most} to 0; got {tokens_to_remove}"
             )
         with _without_gaps([self]):
             super().crop(tokens_to_remove)  # type: ignore[misc]

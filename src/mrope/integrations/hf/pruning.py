@@ -10,7 +10,7 @@ from transformers import DynamicCache
 from mrope.integrations.hf import media, position_cache, pruned_cache, video_tokens
 from mrope.integrations.hf.call import Call, Source
 from mrope.integrations.hf.deduplication import restore
-from mrope.integrations.hf.inputs import Inputs, cache_in, tokens_in
+from mrope.integrations.hf.inputs import Inputs, by_axis, cache_in, is_padding_mask, tokens_in, visual_mask
 from mrope.integrations.hf.pruned_cache import FILLER
 from mrope.integrations.hf.streaming import StreamingCache
 
@@ -22,7 +22,7 @@ _BY_TOKEN = ("inputs_embeds", "visual_pos_masks", "ple_input_ids", media.EXPERT_
 def run_pruned(run: Run, decoder: Any, inputs: Inputs, call: Call) -> Any:
     """For a call that brings video, or that goes on from a pruned one."""
     cache, tokens = cache_in(inputs), tokens_in(inputs)
-    (rows, width), cached = tokens.shape[:2], 0 if cache is None else position_cache.length_of(cache)
+    (rows, width), cached = tokens.shape[:2], position_cache.length_of(cache)
     earlier, mask = pruned_cache.kept_in(cache), inputs.get("attention_mask")
     _check_call(cache, mask)
     keep = _choose(decoder, inputs, call) if call.videos else None
@@ -67,7 +67,7 @@ def run_pruned(run: Run, decoder: Any, inputs: Inputs, call: Call) -> Any:
 def _check_call(cache: Any, mask: Any) -> None:
     if cache is not None and (not isinstance(cache, DynamicCache) or any(cache.is_sliding)):
         raise ValueError(f"prune_video needs a DynamicCache without a window; got a {type(cache).__name__}")
-    if mask is not None and (not isinstance(mask, Tensor) or mask.dim() != 2):
+    if mask is not None and not is_padding_mask(mask):
         raise ValueError("prune_video needs an attention_mask of shape [batch, tokens]; got a built one")
 
 
@@ -88,17 +88,17 @@ def _three_axes(inputs: Inputs, cached: int) -> Tensor:
     tokens, ids = tokens_in(inputs), inputs["position_ids"]
     if ids is None:
         ids = torch.arange(cached, cached + tokens.shape[1], device=tokens.device)[None]
-    return (ids[None] if ids.dim() == 2 else ids[-3:]).expand(3, len(tokens), -1)  # type: ignore[no-any-return]
+    return by_axis(ids).expand(3, len(tokens), -1)
 
 
 def _select_inputs(inputs: Inputs, chosen: Tensor, is_filler: Tensor) -> Inputs:
     selected: Inputs = {key: _select(inputs[key], chosen) for key in _BY_TOKEN if inputs.get(key) is not None}
-    mask, (rows, width) = inputs["attention_mask"], inputs["inputs_embeds"].shape[:2]
+    mask, width = inputs["attention_mask"], inputs["inputs_embeds"].shape[1]
     new_mask = _select(mask[:, -width:], chosen).masked_fill(is_filler.to(mask.device), 0)
     selected["attention_mask"] = torch.cat([mask[:, :-width], new_mask], dim=1)
     selected["position_ids"] = _select(inputs["position_ids"].movedim(0, -1), chosen).movedim(-1, 0)
     if inputs.get("deepstack_visual_embeds") is not None:
-        is_visual = inputs["visual_pos_masks"].reshape(rows, width, -1)[..., 0]
+        is_visual = visual_mask(inputs)
         slots = _select(is_visual.flatten().cumsum(0).view_as(is_visual) - 1, chosen)
         slots = slots[_select(is_visual, chosen)]
         selected["deepstack_visual_embeds"] = [

@@ -57,10 +57,8 @@ class _State(LinearAttentionLayer):
         super().__init__()
         self.record_past = True  # Or the model would update the convolution of a lone token in place.
         if earlier is not None:
-            self.conv_states[0], self.recurrent_states[0] = (
-                earlier.conv_states[0],
-                earlier.recurrent_states[0],
-            )
+            self.conv_states[0] = earlier.conv_states[0]
+            self.recurrent_states[0] = earlier.recurrent_states[0]
             self.has_previous_state[0] = True
 
     def update_conv_state(self, conv_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:

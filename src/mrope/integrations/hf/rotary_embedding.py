@@ -91,7 +91,7 @@ def run_stock(module: Any, spec: Spec, dtype: torch.dtype) -> tuple[Tensor, Tens
     return ids, sin.reshape(len(ids), -1)
 
 
-def follows(module: Any, spec: Spec) -> bool:
+def matches_spec(module: Any, spec: Spec) -> bool:
     """Whether a stock rotary module gives the angles of `spec`, as far as that can be told."""
     if next(module.buffers()).is_meta:
         return True

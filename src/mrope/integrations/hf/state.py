@@ -63,11 +63,16 @@ def sliding_window(config: Any, layer: int | None = None) -> int | None:
     return config.sliding_window if is_sliding else None
 
 
+def thinker_of(model: Any) -> Any:
+    """The part of an Omni model that reads and writes text. Any other model is its own."""
+    return getattr(model, "thinker", model)
+
+
 def find_decoder(model: Any) -> tuple[str, Any]:
-    """The stack of text layers, and its path in `model`, or in the thinker of an Omni model."""
-    head = getattr(model, "thinker", model)
+    """The stack of text layers, and its path in `thinker_of(model)`."""
+    head = thinker_of(model)
     parts = {"embed_tokens", "layers", "rotary_emb"}
-    found = [(path, x) for path, x in head.named_modules() if parts <= x._modules.keys()]
+    found = [(path, x) for path, x in head.named_modules() if parts <= dict(x.named_children()).keys()]
     if len(found) != 1:
         raise ValueError(
             "model must have one decoder with embed_tokens, layers and rotary_emb; "

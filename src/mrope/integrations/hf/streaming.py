@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from mrope.integrations.hf import position_cache, pruned_cache, watching
-from mrope.integrations.hf.state import patch_of
+from mrope.integrations.hf.inputs import by_axis
+from mrope.integrations.hf.overrides import Override, outermost
+from mrope.integrations.hf.state import find_decoder, patch_of, thinker_of
 from mrope.integrations.hf.video_tokens import StreamHistory
 from mrope.positions.arrays import device_for
 from mrope.positions.limits import MAX_TOKENS
@@ -40,13 +42,15 @@ class StreamingCache(DynamicCache):
             raise ValueError(
                 f"model must be one that takes images, after mrope.patch(model); got {type(model).__name__}"
             )
-        decoder: Any = next(module for module in model.modules() if hasattr(module, "embed_tokens"))
+        _, decoder = find_decoder(outermost(model, Override)[0])
         super().__init__(config=decoder.config)
-        if any(self.is_sliding) or any(self.is_linear):
-            kind = (
-                "a sliding window" if any(self.is_sliding) else "recurrent layers, which can't forget a frame"
+        if any(self.is_sliding):
+            raise ValueError("model must use full attention in every layer; got a sliding window")
+        if any(self.is_linear):
+            raise ValueError(
+                "model must use full attention in every layer; "
+                "got recurrent layers, which can't forget a frame"
             )
-            raise ValueError(f"model must use full attention in every layer; got {kind}")
         scheme = patch.scheme
         if patch.scheme.rule.reads_markers or hasattr(decoder.config, "kv_lora_rank"):
             raise ValueError(
@@ -86,11 +90,11 @@ class StreamingCache(DynamicCache):
         if self.has_frames and self.watched is None:
             raise ValueError("watch needs a cache without frames that were fed by hand; reset it first")
         pairs = watching.read_pictures(video, fps, longest_side)
-        return watching.watch(self, getattr(model, "thinker", model), processor, scheme, pairs)
+        return watching.watch(self, thinker_of(model), processor, scheme, pairs)
 
     def ask(self, model: Any, processor: Any, question: str, **options: Any) -> str:
         """Answer a question about the window, and forget both again. `options` are those of `generate`."""
-        return watching.ask(self, getattr(model, "thinker", model), processor, question, options)
+        return watching.ask(self, thinker_of(model), processor, question, options)
 
     def start_frame(self) -> None:
         """Make what the model is fed next a new frame, and evict the oldest if the window is full."""
@@ -110,7 +114,7 @@ class StreamingCache(DynamicCache):
         """Callers count t from the oldest frame in the window, and the keys from the stream's first."""
         if not self._frame_steps or not self._frame_steps[0]:
             return position_ids
-        t, h, w = position_ids.expand(3, -1, -1) if position_ids.dim() == 2 else position_ids[-3:]
+        t, h, w = by_axis(position_ids).expand(3, -1, -1)
         return torch.stack([t + self._frame_steps[0], h, w])
 
     def check_input(self, digest: str, rows: int, mask: Tensor | None) -> None:
@@ -138,8 +142,8 @@ class StreamingCache(DynamicCache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """Forget the last `-tokens_to_remove` tokens, all of which must belong to the latest frame."""
-        room = self.get_seq_length() - (self._frame_starts[-1] if self._frame_starts else 0)
-        super().crop(check_int("tokens_to_remove", tokens_to_remove, -room, 0))
+        most = self.get_seq_length() - (self._frame_starts[-1] if self._frame_starts else 0)
+        super().crop(check_int("tokens_to_remove", tokens_to_remove, -most, 0))
 
     def reset(self) -> None:
         """Forget the prompt and all frames."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 PIXELS, PIXEL_MASK = "pixel_values", "pixel_attention_mask"
-FEATURES = "image_hidden_states"  # Before transformers had mm_encoder_outputs.
+FEATURES = "image_hidden_states"  # SmolVLM's name for features that are encoded already.
 BY_ROW_DIMS = 5
 
 

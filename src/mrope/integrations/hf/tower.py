@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.import_utils import is_tracing
 
+from mrope.integrations.hf.inputs import setting
 from mrope.integrations.hf.obstacles import why_not_repeated, why_not_tower
 from mrope.integrations.hf.overrides import Override, by_name
 from mrope.integrations.hf.state import TowerSettings
@@ -53,11 +54,13 @@ class DistinctFrames(Override):
         if settings.remembered is not None and frames:
             return _encode_remembering(stock, inputs, name, frames, settings.remembered)
         keys = _first_equal(frames)
-        if len(_cut(dict(zip(keys, frames, strict=True)))) > 1 and not why_not_repeated(self):
-            return _encode_in_pieces(stock, inputs, name, frames, keys)
-        if len(set(keys)) == len(frames) or why_not_tower(self):
+        distinct: dict[Hashable, _Frame] = dict(zip(keys, frames, strict=True))
+        in_pieces = len(_cut(distinct)) > 1 and not why_not_repeated(self)
+        if (not in_pieces and len(distinct) == len(frames)) or why_not_tower(self):
             return stock(*args, **kwargs)
-        features = _encode(stock, inputs, name, dict(zip(keys, frames, strict=True)))
+        if in_pieces:
+            return _encode_in_pieces(stock, inputs, name, frames, keys)
+        features = _encode(stock, inputs, name, distinct)
         return _join_output([features[key] for key in keys])
 
 
@@ -83,8 +86,8 @@ def _split_frames(tower: Any, inputs: dict[str, Any]) -> list[_Frame]:
     name = tower._arguments[0]
     pixels, grids, mask = inputs[name], inputs.get(_GRIDS), inputs.get(_PATCH_MASK)
     has_more = any(isinstance(inputs[key], Tensor) for key in inputs.keys() - {name, _GRIDS, _PATCH_MASK})
-    wants_weights = inputs.get("output_attentions", tower.config.output_attentions)
-    wants_tuple = not inputs.get("return_dict", tower.config.return_dict)
+    wants_weights = setting(tower, inputs, "output_attentions")
+    wants_tuple = not setting(tower, inputs, "return_dict")
     if has_more or wants_weights or wants_tuple or pixels.requires_grad or not pixels.numel():
         return []
     if grids is None:
@@ -141,13 +144,13 @@ def _cut(frames: dict[Hashable, _Frame]) -> list[dict[Hashable, _Frame]]:
     if torch.is_grad_enabled() or not frames:
         return [frames] if frames else []
     pieces: list[dict[Hashable, _Frame]] = []
-    room = 0
+    free = 0
     for key, frame in frames.items():
-        if frame.patches > room or not pieces:
+        if frame.patches > free or not pieces:
             pieces.append({})
-            room = PATCHES.get(frame.pixels.device.type, PATCHES["cpu"])
+            free = PATCHES.get(frame.pixels.device.type, PATCHES["cpu"])
         pieces[-1][key] = frame
-        room -= frame.patches
+        free -= frame.patches
     return pieces
 
 
@@ -176,21 +179,21 @@ def _encode_in_pieces(
     stock: Callable[..., Any], inputs: dict[str, Any], name: str, frames: list[_Frame], keys: list[int]
 ) -> Any:
     """Each piece's features go straight into the whole output. Joining them would hold all of them twice."""
-    sizes, whole = [len(frame.pixels) for frame in frames], None
+    sizes, output = [len(frame.pixels) for frame in frames], None
     slots: dict[Hashable, list[Any]] = defaultdict(list)
     for piece in _cut(dict(zip(keys, frames, strict=True))):
         for key, features in _encode(stock, inputs, name, piece).items():
-            if whole is None:
-                whole = _enlarged(features, sum(sizes), sizes[0])
-                for own, slot in zip(keys, _split_output(whole, sizes), strict=True):
+            if output is None:
+                output = _enlarged(features, sum(sizes), sizes[0])
+                for own, slot in zip(keys, _split_output(output, sizes), strict=True):
                     slots[own].append(slot)
             for slot in slots[key]:
                 _map_outputs(Tensor.copy_, [slot, features])
-    return whole
+    return output
 
 
 def _enlarged(output: Any, total: int, own: int) -> Any:
-    """Room for the output on `total` rows of pixels, from that on `own` rows."""
+    """Empty tensors for the output on `total` rows of pixels, from that on `own` rows."""
     return _map_outputs(lambda x: x.new_empty(len(x) * total // own, *x.shape[1:]), [output])
 
 

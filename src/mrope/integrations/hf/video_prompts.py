@@ -67,7 +67,7 @@ def encode_opening(
 def encode_frame(processor: Any, rule: Rule, pictures: Sequence[Any], times: Sequence[float]) -> Inputs:
     """One frame with its markers and its timestamp, as it stands within a long video."""
     inputs, bounds = _repeat_frame(processor, rule, pictures, times, 2)
-    inputs, video = slice_tokens(inputs, bounds[1], bounds[2]), media.MEDIA[1]
+    inputs, video = slice_tokens(inputs, bounds[1], bounds[2]), media.VIDEOS
     if rule.tile_side:
         return inputs | tiles.select_pixels(inputs, slice(0, 1))
     grids = inputs[video.grids] // torch.tensor([2, 1, 1])

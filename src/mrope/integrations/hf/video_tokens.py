@@ -24,7 +24,7 @@ def find_videos(inputs: Inputs, rule: Rule, embedding: Any) -> tuple[Array, ...]
     kinds = media.token_kinds(inputs, rule, embedding)
     if rule.tile_side:
         return _find_lone_tiles(kinds == IMAGE, rule.tile_side**2)
-    tokens, video = np.flatnonzero(kinds == VIDEO), media.MEDIA[1]
+    tokens, video = np.flatnonzero(kinds == VIDEO), media.VIDEOS
     if not len(tokens):
         return ()
     sizes, frames = video.sizes(inputs, rule), video.read_grids(inputs)[:, 0] // rule.temporal_merge_size

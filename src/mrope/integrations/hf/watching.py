@@ -65,11 +65,8 @@ def watch(cache: Any, model: Any, processor: Any, scheme: Scheme, pairs: Iterato
         else:
             positions = _start_timed_frame(cache, scheme, frame, times[0])
         _feed(cache, model, frame, positions)
-        watched.last_time, watched.count, watched.length = (
-            times[-1],
-            watched.count + 1,
-            cache.get_seq_length(),
-        )
+        watched.last_time, watched.length = times[-1], cache.get_seq_length()
+        watched.count += 1
         yield times[-1]
 
 
@@ -107,7 +104,8 @@ def _read_group(group: tuple[Any, ...], latest: float) -> tuple[list[float], lis
                 "each picture must be a PIL image, or uint8 RGB of shape [height, width, 3]; "
                 f"got {picture.dtype} of shape {list(picture.shape)}"
             )
-        times.append(latest := time)
+        latest = time
+        times.append(time)
         pictures.append(picture)
     return times, pictures
 

@@ -16,7 +16,7 @@ class KeepsGrids(Override):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = by_name(self, args, kwargs)
         if inputs.get("position_ids") is None and inputs.get("image_grid_thw") is not None:
-            if (cache := cache_in(inputs)) is not None and position_cache.length_of(cache):
+            if position_cache.length_of(cache_in(inputs)):
                 raise ValueError("this model needs position_ids for images after cached tokens; got none")
             inputs["position_ids"] = self._mrope.scheme.positions(inputs).ids
         return super().forward(**inputs)  # type: ignore[misc]
