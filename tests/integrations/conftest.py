@@ -21,6 +21,12 @@ def _deduplicate_small_batches(monkeypatch):
 
 
 @pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def forbid_stock_rotation(monkeypatch):
     """Call it with a model to make all stock code for positions, tables and rotation raise."""
 

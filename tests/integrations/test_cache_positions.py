@@ -41,11 +41,7 @@ vision_families = pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
 distinct_families = pytest.mark.parametrize("family", DISTINCT)
 every_cache = pytest.mark.parametrize("kind", CACHES)
 
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def filled(model, rows, kind="dynamic"):

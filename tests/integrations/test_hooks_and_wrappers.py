@@ -31,11 +31,7 @@ PATHS = {
 }
 both_orders = pytest.mark.parametrize("patch_first", [True, False])
 
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def is_on(model, name):

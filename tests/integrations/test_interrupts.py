@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import torch
 
 import mrope
 import mrope.integrations
@@ -22,11 +21,7 @@ from tests.integrations.models import IMAGE, TALL_IMAGE, assert_same, on_variant
 
 PACKAGE = str(Path(mrope.integrations.__file__).parent)
 
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def interrupt(*_):

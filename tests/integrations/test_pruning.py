@@ -36,11 +36,7 @@ WITH_VIDEO = [
 ]
 LONG, SHORT = (4, 8, 12), (4, 4, 8)
 
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def pruning(family="qwen3_vl", share=SHARE):
@@ -197,8 +193,9 @@ def test_a_pruned_cache_can_be_copied_and_cropped(duplicate):
 
 
 def test_describe_names_it():
-    assert "pruned video: 50%" in str(mrope.describe(pruning()))
-    assert "pruned" not in str(mrope.describe(mrope.patch(pruning())))
+    assert mrope.describe(pruning()).prune_video == 0.5
+    assert "50%" in str(mrope.describe(pruning()))
+    assert mrope.describe(mrope.patch(pruning())).prune_video == 0
 
 
 @pytest.mark.parametrize(

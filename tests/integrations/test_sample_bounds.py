@@ -27,11 +27,7 @@ from tests.integrations.models import (
 some_families = pytest.mark.parametrize("family", ["llama", *tiny.VISION_FAMILIES, "qwen3_5"])
 both_attentions = pytest.mark.parametrize("attention", ["sdpa", "eager"])
 
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def samples_for(model):

@@ -37,11 +37,7 @@ CACHES = {
 }
 every_cache = pytest.mark.parametrize("new_cache", CACHES.values(), ids=CACHES)
 
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @vision_families

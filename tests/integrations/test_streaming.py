@@ -17,12 +17,9 @@ from tests.integrations.models import (
     patched,
     stock,
 )
+from tests.stress import evictions
 
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def show(model, cache, frame):
@@ -86,26 +83,8 @@ def test_a_question_is_answered_from_the_window_and_can_be_forgotten():
         cache.crop(length - cache.get_seq_length())
 
 
-def test_bfloat16_error_and_memory_do_not_grow_over_10_000_evictions():
-    model = patched(num_hidden_layers=1).bfloat16()
-    cache, prompt = mrope.StreamingCache(model, 2), tiny.sample(model, 8)
-    frame, filler = tiny.sample(model, 1, IMAGE), tiny.sample(model, 3)["input_ids"]
-    expected = patched(num_hidden_layers=1)(**joined(prompt, frame, frame)).logits
-
-    def error_and_memory():
-        logits = [show(model, cache, frame) for _ in range(3)][-1]
-        tensors = [*vars(cache).values(), *vars(cache.layers[0]).values(), *cache._prompt_keys]
-        memory = sum(x.untyped_storage().nbytes() for x in tensors if isinstance(x, torch.Tensor))
-        return (logits - expected[:, -logits.shape[1] :]).square().mean().sqrt(), memory
-
-    model(**prompt, past_key_values=cache)
-    first_error, first_memory = error_and_memory()
-    for _ in range(10_000):
-        cache.start_frame()
-        model.model(filler, past_key_values=cache)
-    error, memory = error_and_memory()
-    assert error < 1.25 * first_error < 0.03
-    assert memory == first_memory
+def test_bfloat16_error_and_memory_do_not_grow_with_evictions():
+    evictions.run(300)  # `make stress` runs 10,000.
 
 
 def test_empty_frames_evict_nothing_and_reset_forgets_all():

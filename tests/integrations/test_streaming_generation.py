@@ -1,7 +1,6 @@
 """`generate` on a stream that has evicted frames is right, or refuses."""
 
 import pytest
-import torch
 
 import mrope
 from examples import tiny
@@ -14,13 +13,7 @@ from tests.integrations.conversations import (
 )
 from tests.integrations.models import IMAGE, patched
 
-pytestmark = pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
-
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = [pytest.mark.parametrize("family", tiny.VISION_FAMILIES), pytest.mark.usefixtures("no_grad")]
 
 
 def stream(family, frames=4):

@@ -27,7 +27,8 @@ def test_smolvlm2():
     frames = [picture for _, picture in common.read_video(common.sample_clip())][::10]
     photo = chat.encode("What is this person wearing?", common.read_image())
     video = chat.encode("What do you see?", frames=frames)
-    with tower.remembering(chat.model, {}):
+    features = {}
+    with tower.remembering(chat.model, features):
         for inputs in (photo, video):
             expected, found = (generate(model, inputs, max_new_tokens=12) for model in (stock, chat.model))
             assert torch.equal(found.sequences, expected.sequences)
@@ -35,7 +36,8 @@ def test_smolvlm2():
         check_stream(chat)
         check_packing(chat.model, [photo, video])
 
-        mrope.patch(chat.model, "interleaved")
+    mrope.patch(chat.model, "interleaved")  # Inside `remembering`, this would end it.
+    with tower.remembering(chat.model, features):
         text = chat.encode("What is a rotation?")
         assert_close(chat.model(**text).logits, stock(**text).logits)
         check_packing(chat.model, [photo, text, video])

@@ -11,15 +11,9 @@ from mrope.integrations.hf.state import find_decoder
 from mrope.integrations.hf.video_prompts import pictures_per_frame
 from tests.integrations.models import DEVICE, assert_same, stock
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("no_grad")]
 QUESTION = "What happens?"
 FAMILIES = ["qwen3_vl", "qwen2_5_vl", "smolvlm"]
-
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture

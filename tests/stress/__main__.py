@@ -20,7 +20,7 @@ import transformers
 import mrope
 from examples import tiny
 from tests.rotary.oracle import QWEN3_VL, assert_rounded_once, exact_pair, make, make_norm
-from tests.stress import cases, sequences
+from tests.stress import cases, evictions, sequences
 
 CASES_OF_EACH_KIND = 40_000
 GIB = 2**30
@@ -97,6 +97,11 @@ def many_calls_with_flat_memory():
     return f"{growth:+.1f} MiB over 100,000 calls"
 
 
+def ten_thousand_evictions():
+    before, after = evictions.run(10_000)
+    return f"the error in bfloat16 went from {before:.4f} to {after:.4f}"
+
+
 def main():
     checks = {
         check.__name__: check
@@ -106,6 +111,7 @@ def main():
             a_query_of_over_4_gib,
             ten_million_tokens_under_a_memory_cap,
             many_calls_with_flat_memory,
+            ten_thousand_evictions,
         )
     }
     parser = argparse.ArgumentParser("python -m tests.stress")

@@ -61,8 +61,13 @@ def smallest(family):
 
 
 @cache
+def unpatched(family):
+    return tiny.model(family, **smallest(family)).to(DEVICE)
+
+
+@cache
 def built(family, scheme):
-    model = tiny.model(family, **smallest(family)).to(DEVICE)
+    model = copy.deepcopy(unpatched(family))
     if scheme == "yarn":
         scheme = mrope.load(model.config).scaled(mrope.YaRN(4, 32))
     return mrope.patch(model, scheme)

@@ -5,8 +5,8 @@ import pytest
 from examples import tiny
 from tests.stress import sequences
 
-# Their attention and their positions are those of glm46v and qwen3. `make stress` runs them too.
-ALIKE = ("glmga", "qwen3_moe")
+# Each has the attention and the positions of one that is left. `make stress` runs them too.
+ALIKE = ("glmga", "qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe", "qwen4_moe", "qwen4_exp", "cosmos3_omni")
 
 
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in ALIKE])
