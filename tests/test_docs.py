@@ -1,34 +1,55 @@
 """Each page's Python blocks run top to bottom, and its links lead somewhere."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+import mrope
+from examples import common
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"(<!-- needs a checkpoint -->\n)?```python\n(.*?)```", re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# transformers looks for a folder before it asks the hub, so small random checkpoints can take these names.
+STAND_INS = {"Qwen/Qwen3-VL-2B-Instruct": "qwen3_vl", "Qwen/Qwen2.5-VL-3B-Instruct": "qwen2_5_vl"}
 
 
 def blocks(page):
-    return BLOCK.findall(page.read_text(encoding="utf-8"))
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_code_runs(page, monkeypatch, tmp_path):
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.fixture
+def users_folder(checkpoint, monkeypatch, tmp_path):
+    """The checkpoints and the media that the pages name."""
     monkeypatch.chdir(tmp_path)
+    Path("Qwen").mkdir()
+    for name, family in STAND_INS.items():
+        Path(name).symlink_to(checkpoint(family))
+    common.read_image().save("photo.jpg")
+    with common.video_file(None, seconds=6) as clip:
+        Path("talk.mp4").write_bytes(clip.read_bytes())
+    monkeypatch.setattr(mrope, "convert", partial(mrope.convert, steps=2, examples=8))
+
+
+@pytest.mark.hub
+@pytest.mark.usefixtures("users_folder")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_code_runs(page):
     names = {"__name__": "__main__"}
-    for needs_a_checkpoint, source in blocks(page):
-        code = compile(source, page.name, "exec")
-        if not needs_a_checkpoint:
-            exec(code, names)
+    for source in blocks(page):
+        assert not re.search(r"(from|import) examples", source), "users do not have `examples`"
+        exec(compile(source, page.name, "exec"), names)
 
 
-def test_links_lead_to_files():
-    targets = [
-        page.parent / target
-        for page in PAGES
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    ]
-    assert targets
-    assert [target for target in targets if not target.exists()] == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
