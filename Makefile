@@ -41,7 +41,7 @@ stress: $(VENV)/has-dev
 	$(BIN)/python -m tests.stress
 
 bench: $(VENV)/has-dev
-	for name in cpu shapes calls table layouts positions model deduplication long_video streaming cli; do \
+	for name in cpu shapes calls table layouts positions model deduplication long_video streaming sweep cli; do \
 		$(BIN)/python -m benchmarks.$$name || exit; \
 	done
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.qwen3_vl.modeling_qwen3_vl import apply_rotary_pos_emb
 
 import mrope
 from benchmarks.timing import Work, markdown_table, race, wall_clock
@@ -89,6 +90,28 @@ def generate(model: Any, inputs: dict[str, torch.Tensor], compiled: bool) -> Wor
     return lambda: model.generate(prompt, min_new_tokens=8, max_new_tokens=8, do_sample=False)
 
 
+def share_of_a_layer(stock: Any, tokens: int, options: argparse.Namespace) -> float:
+    """What a stock text layer spends on the QK norm and the rotation."""
+    decoder = stock.get_decoder()
+    layer, attention = decoder.layers[0], decoder.layers[0].self_attn
+    states = torch.randn(1, tokens, decoder.config.hidden_size).to(decoder.norm.weight)
+    angles = decoder.rotary_emb(states, torch.arange(tokens, device=options.device).expand(3, 1, -1))
+    q, k = (
+        project(states).unflatten(2, (-1, attention.head_dim))
+        for project in (attention.q_proj, attention.k_proj)
+    )
+
+    def norm_and_rotate() -> None:
+        apply_rotary_pos_emb(
+            attention.q_norm(q).transpose(1, 2), attention.k_norm(k).transpose(1, 2), *angles
+        )
+
+    times = measure(
+        {"layer": lambda: layer(states, position_embeddings=angles), "part": norm_and_rotate}, options
+    )
+    return times["part"] / times["layer"]
+
+
 @torch.no_grad()
 def main() -> None:
     options = parse_options(
@@ -114,6 +137,9 @@ def main() -> None:
             mode = "compiled" if compiled else "eager"
             rows.append([name, mode, f"{times['stock']:.2f}", f"{times['ours']:.2f}", f"{ratio:.2f}x"])
     print(markdown_table(["Work", "Both", "Stock, ms", "Patched, ms", "Speed-up"], rows))
+    for tokens in (1, 256, 2048):
+        share = share_of_a_layer(stock, tokens, options)
+        print(f"Norm and rotation of {tokens:,} tokens: {share:.1%} of a layer")
 
 
 if __name__ == "__main__":

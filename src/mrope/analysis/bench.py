@@ -19,7 +19,7 @@ from mrope.spec.numbers import check_float, check_int, check_list
 
 MAX_VALUES, MAX_LENGTHS, MAX_HEADS, MAX_SECONDS = 2**27, 16, 1024, 60
 CAVEAT = (
-    "Norm and rotation are only 2.5 to 4.2% of a Qwen3-VL-2B-shaped text layer on a CPU, so a whole model "
+    "Norm and rotation are only a few percent of a text layer, so a whole model "
     "gains far less than these ratios."
 )
 
