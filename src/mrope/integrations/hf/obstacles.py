@@ -17,7 +17,7 @@ from mrope.integrations.hf.overrides import defined_in, instance_method, stock_c
 from mrope.integrations.hf.recurrent import Recurrent
 from mrope.integrations.hf.rotary_embedding import TextRotary, VisionRotary
 from mrope.integrations.hf.streaming import StreamingCache
-from mrope.rotary.internals import hooks_of, is_compiled_wrapper
+from mrope.rotary.internals import has_hooks, hooks_of, is_compiled_wrapper
 
 # Code from these packages treats each token by itself, except in attention and recurrent layers.
 _BY_TOKEN_CODE = (
@@ -186,7 +186,7 @@ def _after_embedding(decoder: Any) -> Iterator[tuple[str, Any]]:
 def _is_watched(module: nn.Module) -> bool:
     if (hook := accelerate_hook(module)) is not None and not is_device_hook(hook):
         return True
-    return not all(map(_is_harmless, hooks_of(module)))
+    return has_hooks(module) and not all(map(_is_harmless, hooks_of(module)))
 
 
 def _is_harmless(hook: Any) -> bool:
@@ -196,6 +196,8 @@ def _is_harmless(hook: Any) -> bool:
 
 
 def _has_sharded_part(module: Any) -> bool:
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return False  # This spares each turn and frame a walk through the modules.
     marks = (mark for part in module.modules() for mark in (type(part), *hooks_of(part)))
     return any(_module_name(mark).startswith("torch.distributed") for mark in marks)
 
