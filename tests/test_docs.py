@@ -47,6 +47,13 @@ def test_code_runs(page):
         exec(compile(source, page.name, "exec"), names)
 
 
+@pytest.mark.hub
+@pytest.mark.usefixtures("users_folder")
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_our_own_calls_of_a_model_use_nothing_deprecated():
+    exec(blocks(ROOT / "docs/tasks/follow-a-stream.md")[0], {})
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):

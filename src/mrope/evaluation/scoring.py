@@ -9,7 +9,7 @@ import torch
 from mrope.analysis.footage import Picture
 from mrope.evaluation.tasks import Question
 from mrope.experiments.chat import Chat
-from mrope.integrations.hf.inputs import cache_in, slice_tokens
+from mrope.integrations.hf.inputs import cache_argument, cache_in, slice_tokens
 from mrope.integrations.hf.streaming import StreamingCache
 from mrope.integrations.hf.video_prompts import QUESTION
 
@@ -59,7 +59,7 @@ def _score(chat: Chat, cache: Any, prompt: str, options: Sequence[str]) -> list[
         if fed not in predicted:  # On a copy, since recurrent layers can't be cropped back.
             input_ids = torch.tensor([fed], device=chat.model.device)
             logits = chat.model(
-                input_ids=input_ids, past_key_values=copy.deepcopy(cache), use_cache=True
+                input_ids=input_ids, use_cache=True, **{cache_argument(): copy.deepcopy(cache)}
             ).logits
             predicted[fed] = logits[0, known - 1 :].float().log_softmax(-1).cpu()
         scores[tokens] = sum(

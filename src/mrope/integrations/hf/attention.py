@@ -1,17 +1,16 @@
 """Our attention: with the fused norm and rotation where `Fusion` allows it, and over segments."""
 
 from collections.abc import Sequence
-from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama.modeling_llama import LlamaAttention
 from transformers.utils.generic import is_flash_attention_requested
 
 from mrope.integrations.hf import segment_attention
 from mrope.integrations.hf.fusion import Fusion
+from mrope.integrations.hf.inputs import cache_argument
 from mrope.integrations.hf.internals import attention_name
 from mrope.integrations.hf.overrides import Override, by_name, instance_method
 from mrope.integrations.hf.rotary_embedding import table_behind
@@ -20,7 +19,7 @@ from mrope.integrations.hf.state import sliding_window
 from mrope.rotary import Table
 
 # In transformers 5.17 it is `past_key_values`, and `cache` is a paged cache that attention only hands on.
-_CACHE_IS_RENAMED = "cache" in signature(LlamaAttention.forward).parameters
+_CACHE_IS_RENAMED = cache_argument() == "cache"
 
 
 class TextAttention(Override):

@@ -1,6 +1,8 @@
 """What the arguments of a model's `forward` say about its tokens and its cache."""
 
 from collections.abc import Mapping
+from functools import lru_cache
+from inspect import signature
 from typing import Any, TypeGuard
 
 import torch
@@ -19,6 +21,14 @@ def tokens_in(inputs: Mapping[str, Any]) -> Tensor:
 def cache_in(inputs: Any) -> Any:
     cache = inputs.get("cache")
     return inputs.get("past_key_values") if cache is None else cache
+
+
+@lru_cache
+def cache_argument() -> str:
+    """The name of the cache in the installed transformers. 5.24 renamed it, and 5.40 drops the old name."""
+    from transformers.models.llama.modeling_llama import LlamaAttention
+
+    return "cache" if "cache" in signature(LlamaAttention.forward).parameters else "past_key_values"
 
 
 def setting(model: Any, inputs: Inputs, name: str, default: bool = False) -> Any:

@@ -15,7 +15,7 @@ from transformers import DynamicCache
 
 from mrope.integrations.hf import deduplication, obstacles, position_cache
 from mrope.integrations.hf.call import Source
-from mrope.integrations.hf.inputs import Inputs, cache_in, tokens_in
+from mrope.integrations.hf.inputs import Inputs, cache_argument, cache_in, tokens_in
 from mrope.integrations.hf.prefixes import Distinct, find_distinct
 from mrope.integrations.hf.segments import Index, Piece, Segments, Span
 from mrope.positions.arrays import Array
@@ -48,7 +48,7 @@ def prefill(run: Callable[[Inputs], Any], decoder: Any, inputs: Inputs, source: 
     found = found or find_distinct(None, real)
     if cache is None:
         cache = DynamicCache(config=decoder.config)
-        inputs = inputs | {"cache" if "cache" in decoder._arguments else "past_key_values": cache}
+        inputs = inputs | {cache_argument(): cache}
 
     stores: dict[int, tuple[Tensor, Tensor]] = {}
     hidden, pieces = None, list(_cut(found, visible, TOKENS[batch.embeds.device.type]))

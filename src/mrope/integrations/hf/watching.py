@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from mrope.integrations.hf import video_prompts
-from mrope.integrations.hf.inputs import Inputs
+from mrope.integrations.hf.inputs import Inputs, cache_argument
 from mrope.integrations.hf.position_cache import next_position
 from mrope.integrations.hf.video_prompts import QUESTION
 from mrope.positions.result import Positions
@@ -79,7 +79,7 @@ def ask(cache: Any, model: Any, processor: Any, question: str, options: dict[str
     input_ids = processor.tokenizer(text, add_special_tokens=False, return_tensors="pt").input_ids
     held, options = cache.get_seq_length(), {"max_new_tokens": 128} | options
     try:
-        output = model.generate(input_ids=input_ids.to(model.device), past_key_values=cache, **options)
+        output = model.generate(input_ids=input_ids.to(model.device), **{cache_argument(): cache}, **options)
     finally:
         if added := cache.get_seq_length() - held:
             cache.crop(-added)
@@ -134,4 +134,4 @@ def _start_timed_frame(cache: Any, scheme: Scheme, frame: Inputs, time: float) -
 def _feed(cache: Any, model: Any, inputs: Inputs, positions: Positions | None = None) -> None:
     inputs = {key: x.to(model.device) for key, x in inputs.items()}
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in signature(model.forward).parameters else {}
-    model(**inputs, **last_only, past_key_values=cache, positions=positions)
+    model(**inputs, **last_only, **{cache_argument(): cache}, positions=positions)
