@@ -32,7 +32,10 @@ STORED = {
         scheme_module.FORMAT,
         [Scheme, Spec, DynamicScaling, Rule, Layout, Origin, *get_args(Scaling)],
     ),
-    "mrope-study": (results.FORMAT, [results.Results, results.Settings, results.Run, Encoding]),
+    "mrope-study": (
+        results.FORMAT,
+        [results.Results, results.Settings, results.Run, results.Tuning, Encoding],
+    ),
     "mrope-evaluation": (
         evaluated.FORMAT,
         [evaluated.Results, evaluated.Settings, evaluated.Run, evaluated.Answer],
@@ -70,6 +73,7 @@ ADDED = {
             "Encoding": "spec layout learned",
         },
         2: {},
+        3: {"Results": "tunings", "Settings": "trials long_steps", "Tuning": "task layout percents"},
     },
     "mrope-evaluation": {
         1: {
@@ -146,6 +150,7 @@ def test_a_released_study_resumes_and_keeps_its_runs(tmp_path, folder, finished)
     assert counts == list(range(finished, 6))
     assert after["runs"][:finished] == before["runs"]
     assert (after["version"], len(after["runs"])) == (results.FORMAT.version, 5)
+    assert (after["settings"]["trials"], after["settings"]["long_steps"], after["tunings"]) == (1, 0, [])
 
 
 def test_a_new_field_of_layout_reaches_old_schemes_and_studies_through_one_migration(monkeypatch):

@@ -30,9 +30,12 @@ def test_every_layout_runs_on_every_task(capsys):
     out, err = capsys.readouterr()
     saved = json.loads((FOLDER / "results.json").read_text())
     assert json.loads(out) == saved
-    assert (saved["format"], saved["version"]) == ("mrope-study", 2)
+    assert (saved["format"], saved["version"]) == ("mrope-study", 3)
     assert {task: tuple(scores) for task, scores in saved["scores"].items()} == dict.fromkeys(TASKS, BUILT_IN)
     assert "40/40 tracking, shared, seed 0" in err
+    assert len(saved["tunings"]) == 40
+    assert list(saved["scores"]["time"]["plain"])[-3:] == ["4x YaRN", "16x YaRN", "16x trained"]
+    assert list(saved["scores"]["time"]["learned"])[-2:] == ["large frames", "16x trained"]
     assert (FOLDER / "accuracy.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -55,7 +58,7 @@ def test_the_picture_shows_the_means():
         Run("time", "cyclic", seed, dict(zip(TESTS, values, strict=True)), "cpu", 1)
         for seed, values in enumerate([(1, 0.8, 0.6, 0.4, 0.2, 0.9), (1, 0.6, 0.4, 0.2, 0.2, 0.7)])
     ]
-    panel = accuracy(Results(Settings(1, 1, 2, 48), {"cyclic": {}}, tuple(runs))).axes[0]
+    panel = accuracy(Results(Settings(1, 1, 2, 48, 1, 0), {"cyclic": {}}, tuple(runs))).axes[0]
     heights = [list(line.get_ydata()) for line in panel.lines]
     assert all(drawn in heights for drawn in ([1, 0.7, 0.5, 0.3, 0.2], [0.8], [0.125, 0.125]))
 
@@ -84,7 +87,7 @@ def test_ctrl_c_says_how_to_go_on_and_an_empty_study_binds_no_settings(capsys, m
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(experiment, "perform", interrupted)
+        patch.setattr(experiment, "tune", interrupted)
         assert main([*SMOKE, "--steps", "100000"]) == 130
     assert "the same command resumes" in capsys.readouterr().err
     assert main([*SMOKE, "none", "--tasks", "order"]) == 0

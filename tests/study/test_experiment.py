@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from mrope import Spec
+from mrope.study import training
 from mrope.study.experiment import run_study
 from mrope.study.results import Results
 
 study = partial(
-    run_study, layouts=["none", "cyclic"], preset="smoke", tasks=["order"], steps=20, device="cpu"
+    run_study, layouts=["none", "cyclic"], preset="smoke", tasks=["order"], steps=20, trials=1, device="cpu"
 )
 
 
@@ -48,6 +49,28 @@ def test_a_stopped_study_resumes(tmp_path):
     assert accuracies(resumed) == accuracies(study(tmp_path / "b", seeds=2))
 
 
+def test_each_layout_trains_with_the_rates_that_suit_it(tmp_path, monkeypatch):
+    usual = training.CANDIDATES[0]
+    monkeypatch.setattr(training, "CANDIDATES", (usual._replace(common=0), usual, usual))
+    results = study(tmp_path, layouts=["cyclic"], steps=300, trials=3)
+    ((frozen, learning),) = (each.percents for each in results.tunings)  # 100% spares the third.
+    assert (frozen < 60, learning) == (True, 100)
+    assert results.runs[0].accuracy["1x"] > 0.9
+
+
+def test_a_study_that_is_stopped_while_tuning_resumes(tmp_path):
+    def stop(done, total, latest):
+        if done == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        study(tmp_path / "a", trials=2, progress=stop)
+    counts = []
+    resumed = study(tmp_path / "a", trials=2, progress=lambda done, *_: counts.append(done))
+    assert counts == [1, 2, 0, 1, 2]
+    assert resumed.tunings == study(tmp_path / "b", trials=2).tunings
+
+
 def test_two_studies_in_one_folder_keep_each_others_runs(tmp_path):
     def meanwhile(done, total, latest):
         if done == 1:
@@ -60,6 +83,8 @@ def test_two_studies_in_one_folder_keep_each_others_runs(tmp_path):
     ("change", "message"),
     [
         ({"steps": 21}, "steps = 20, not 21"),
+        ({"trials": 2}, "trials = 1, not 2"),
+        ({"long_steps": 0}, "long_steps = 1, not 0"),
         ({"preset": "quick"}, "test_videos = 4, not 64"),
         ({"layouts": ["qwen3-vl"]}, "head_dim = 48, not 128"),
         ({"layouts": {"cyclic": Spec.cyclic(48, base=100)}}, "another layout under the name 'cyclic'"),
@@ -79,7 +104,7 @@ def test_other_settings_are_never_mixed_in(tmp_path, change, message):
     [
         (lambda text: '{"mine": 1}', "does not hold a study's results"),
         (lambda text: text[:200], "does not hold a study's results"),
-        (lambda text: text.replace('"version": 2', '"version": 99'), "of version 99"),
+        (lambda text: text.replace('"version": 3', '"version": 99'), "of version 99"),
         (lambda text: text.replace('"scheme_version": 3', '"scheme_version": 99'), "scheme version 99"),
         (lambda text: text.replace('"16x"', '"17x"'), "damaged"),
         (lambda text: text.replace('"task": "order"', '"task": "odor"'), "damaged"),
@@ -110,6 +135,8 @@ def test_someone_elses_picture_is_left_alone(tmp_path):
         ({"tasks": ["odor"]}, "some of space, time"),
         ({"steps": 0}, "steps must be"),
         ({"seeds": 101}, "seeds must be"),
+        ({"trials": 7}, "trials must be"),
+        ({"long_steps": -1}, "long_steps must be"),
         ({"seed": -1}, "seed must be"),
         ({"workers": 0}, "workers must be"),
         ({"device": "tpu"}, "device must be"),

@@ -77,16 +77,31 @@ def test_a_question_is_answered_as_if_it_were_alone(name):
     )
 
 
-def test_positions_are_needed_and_suffice():
-    def accuracy(name):
-        job = Job("order", name, 0, ENCODINGS[name], Settings(200, 64, HEADS, HEAD_DIM), "cpu")
-        return perform(job).accuracy["1x"]
+def run(task, name, steps, long_steps=0, device="cpu"):
+    settings = Settings(steps, 64, HEADS, HEAD_DIM, trials=1, long_steps=long_steps)
+    return perform(Job(task, name, ENCODINGS[name], settings, device, seed=0)).accuracy
 
-    assert accuracy("none") == pytest.approx(0.5, abs=0.1)
-    assert accuracy("cyclic") > 0.9
+
+def test_positions_are_needed_and_suffice():
+    assert run("order", "none", 200)["1x"] == pytest.approx(0.5, abs=0.1)
+    assert run("order", "cyclic", 200)["1x"] > 0.9
+
+
+def test_training_at_the_long_length_teaches_that_length():
+    accuracy = run("order", "cyclic", 200, long_steps=200)
+    assert accuracy["16x"] < 0.6
+    assert accuracy["16x trained"] > 0.8
+
+
+def test_yarn_stretches_the_trained_positions_over_the_tested_ones():
+    videos, model = TASKS["order"].tests(), build("cyclic")
+    scaled = model.with_yarn(videos["1x"], videos["4x"])
+    # 16 and 64 frames lie 8 steps apart, and the question follows the last.
+    assert scaled.rope.spec == Spec.cyclic(48, scaling=mrope.YaRN(506 / 122, 122))
+    assert model.rope.spec == Spec.cyclic(48)
+    assert build("learned").with_yarn(videos["1x"], videos["4x"]) is None
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_model_learns_on_cuda():
-    job = Job("space", "cyclic", 0, ENCODINGS["cyclic"], Settings(800, 64, HEADS, HEAD_DIM), "cuda")
-    assert perform(job).accuracy["1x"] > 0.9
+    assert run("space", "cyclic", 800, device="cuda")["1x"] > 0.9

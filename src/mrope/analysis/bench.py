@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from mrope.analysis.devices import read_device
 from mrope.analysis.formatting import format_count, format_error
 from mrope.analysis.specs import checkpoint_of
 from mrope.analysis.timing import Work, race, wall_clock
@@ -126,14 +127,6 @@ def _read_heads(heads: object, spec: Spec) -> list[int]:
             f"{spec.head_axes!r}; got {queries} and {keys}"
         )
     return [queries, keys]
-
-
-def read_device(device: torch.device | str | None) -> torch.device:
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["cuda", *cards, "cpu"] if cards else ["cpu"]
-    if device is not None and str(device) not in known:
-        raise ValueError(f"device must be one of this machine's, {', '.join(known)}; got {str(device)!r}")
-    return torch.device(device or known[0])
 
 
 def _prepared(workload: Workload, name: str) -> Work:

@@ -9,9 +9,8 @@ from typer import Option
 import mrope
 from mrope.analysis.formatting import format_number
 from mrope.cli import printing
-from mrope.cli.options import Dtype, Json, Model, numbers
+from mrope.cli.options import Device, Dtype, Json, Model, numbers
 from mrope.cli.printing import plain
-from mrope.cli.running import Device
 from mrope.cli.tables import new_table
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from rich.text import Text
 from typer import Argument, Option
 
 from mrope.cli import printing
-from mrope.cli.options import Json
+from mrope.cli.options import Device, Json, Precision, given
 from mrope.cli.printing import plain
-from mrope.cli.running import Device, Precision, given, resumable
+from mrope.cli.running import resumable
 from mrope.cli.tables import new_table
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from rich.text import Text
 from typer import Argument, Option
 
 from mrope.cli import printing
-from mrope.cli.options import Json, numbers
+from mrope.cli.options import Device, Json, Precision, given, numbers
 from mrope.cli.printing import plain
-from mrope.cli.running import Device, Precision, given, resumable, score_cell, write_picture
+from mrope.cli.running import resumable, score_cell, write_picture
 from mrope.cli.tables import bullets, new_table
 
 if TYPE_CHECKING:

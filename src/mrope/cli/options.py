@@ -1,6 +1,6 @@
 """The arguments that several commands share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -20,7 +20,16 @@ Figure = Annotated[
     ),
 ]
 Dtype = Literal["float32", "bfloat16", "float16"]
+Device = Annotated[str | None, Option(help="cpu or cuda.  [default: cuda if there is one]")]
+Precision = Annotated[
+    Literal["float32", "bfloat16"] | None,
+    Option(help="To compute in.  [default: bfloat16 on a GPU, float32 on a CPU]"),
+]
 Force = Annotated[bool, Option("--force", help="Replace the file to be written if it exists.")]
+
+
+def given(**options: object) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def numbers[Number: (int, float)](option: str, text: str, kind: type[Number]) -> list[Number]:

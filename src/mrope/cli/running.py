@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING
 
-from typer import Exit, Option
+from typer import Exit
 
 from mrope.analysis.formatting import printable
 from mrope.cli import printing
@@ -16,15 +16,6 @@ if TYPE_CHECKING:
     from mrope.experiments.intervals import Score
 
 INTERRUPTED = 130
-Device = Annotated[str | None, Option(help="cpu or cuda.  [default: cuda if there is one]")]
-Precision = Annotated[
-    Literal["float32", "bfloat16"] | None,
-    Option(help="To compute in.  [default: bfloat16 on a GPU, float32 on a CPU]"),
-]
-
-
-def given(**options: object) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 @contextmanager

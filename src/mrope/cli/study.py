@@ -8,9 +8,9 @@ from typer import Argument, Option
 
 from mrope.analysis.formatting import format_count, format_number
 from mrope.cli import printing
-from mrope.cli.options import SOURCES, Json, numbers, refuse_beside
+from mrope.cli.options import SOURCES, Device, Json, given, numbers, refuse_beside
 from mrope.cli.printing import plain
-from mrope.cli.running import Device, given, resumable, score_cell, write_picture
+from mrope.cli.running import resumable, score_cell, write_picture
 from mrope.cli.tables import axis_label, new_table
 from mrope.spec import AXIS_NAMES
 
@@ -28,7 +28,7 @@ def study(
     layouts: Annotated[list[str] | None, Argument(metavar="LAYOUT", help=_LAYOUTS)] = None,
     preset: Annotated[
         Literal["smoke", "quick", "full"] | None,
-        Option(help="Seconds, minutes or half an hour on two cores.  [default: quick]"),
+        Option(help="Seconds, minutes or an hour on two cores.  [default: quick]"),
     ] = None,
     out: Annotated[
         str | None, Option(metavar="FOLDER", help="For results and plot.  [default: mrope-study-PRESET]")
@@ -39,6 +39,12 @@ def study(
     steps: Annotated[int | None, Option(help="Training steps of a run.  [default: the preset's]")] = None,
     seeds: Annotated[int | None, Option(help="How many seeds.  [default: the preset's]")] = None,
     seed: Annotated[int | None, Option(help="The first seed.  [default: 0]")] = None,
+    trials: Annotated[
+        int | None, Option(help="Learning rates that each layout tries.  [default: the preset's]")
+    ] = None,
+    long_steps: Annotated[
+        int | None, Option(help="Further steps at 16 times the length.  [default: the preset's]")
+    ] = None,
     device: Device = None,
     workers: Annotated[
         int | None, Option(help="Processes.  [default: one a core, up to 8; 1 on a GPU]")
@@ -56,7 +62,7 @@ def study(
 ) -> None:
     """Measure what a layout does as videos get longer.
 
-    Trains a small model for each layout, task and seed. The same command resumes a study that was stopped.
+    Tunes each layout, and trains a small model for each task and seed. The same command resumes.
 
     \b
     Example: mrope study chunked interleaved --tasks order
@@ -69,11 +75,15 @@ def study(
         steps=steps,
         seeds=seeds,
         seed=seed,
+        trials=trials,
+        long_steps=long_steps,
         device=device,
         workers=workers,
     )
     if no_training:
-        refuse_beside("--no-training", {f"--{name}": value for name, value in training.items()})
+        refuse_beside(
+            "--no-training", {f"--{name.replace('_', '-')}": value for name, value in training.items()}
+        )
         from mrope.study.contrast import contrast
 
         lengths = None if frames is None else numbers("--frames", frames, int)
@@ -98,8 +108,7 @@ def _train(folder: str, options: dict[str, Any]) -> "Results":
 
 
 def _score_tables(results: "Results") -> Group:
-
-    from mrope.study.tasks import SOLVED, TASKS, TESTS
+    from mrope.study.tasks import EXTENSION_TESTS, SOLVED, TASKS, TESTS
 
     parts: list[RenderableType] = []
     for name, by_layout in results.scores().items():
@@ -110,12 +119,17 @@ def _score_tables(results: "Results") -> Group:
         if all(by_test["1x"].mean < SOLVED for by_test in by_layout.values()):
             about += f". No layout reached {SOLVED:.0%} at 1x: try more --steps"
         parts += [Text.assemble((name, "bold"), about), table]
+        if any(test in by_test for by_test in by_layout.values() for test in EXTENSION_TESTS):
+            table = new_table("layout", *EXTENSION_TESTS)
+            for layout, by_test in by_layout.items():
+                cells = (score_cell(by_test[test]) if test in by_test else "" for test in EXTENSION_TESTS)
+                table.add_row(plain(layout), *cells)
+            parts.append(table)
     steps = format_count(results.settings.steps, "step")
     return Group(*parts, Text(f"Accuracy in percent after {steps}: the mean, and its 95% interval.", "dim"))
 
 
 def _contrast_table(found: "dict[str, dict[str, dict[int, Contrast]]]") -> Group:
-
     parts: list[RenderableType] = []
     for field, scale, title in (
         ("margin", 1, "The best-placed key's lead over its closest rival, in logits, by frames"),

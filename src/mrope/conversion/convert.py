@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mrope.analysis.bench import read_device
+from mrope.analysis.devices import read_device
 from mrope.analysis.footage import find_files
 from mrope.conversion.distillation import Agreement, Distillation, trained_weights
 from mrope.conversion.examples import Example, make_examples

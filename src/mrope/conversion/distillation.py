@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mrope.conversion.samples import Sample
 from mrope.integrations.hf.patch import patch
+from mrope.integrations.hf.state import thinker_of
 from mrope.positions.result import Positions
 from mrope.schemes import Scheme
 
@@ -28,7 +29,7 @@ class Agreement:
 
 
 def trained_weights(model: Any) -> dict[str, nn.Parameter]:
-    decoder = getattr(model, "thinker", model).get_decoder()
+    decoder = thinker_of(model).get_decoder()
     return {name: weight for name, weight in decoder.named_parameters() if name.split(".")[-2] in _TRAINED}
 
 

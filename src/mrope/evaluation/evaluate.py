@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mrope.analysis.bench import read_device
+from mrope.analysis.devices import read_device
 from mrope.analysis.footage import Picture, find_files, sample_pictures
 from mrope.evaluation.results import MAX_FRAMES, MAX_MODELS, MAX_TRIALS, Answer, Results, Run, Settings
 from mrope.evaluation.scoring import Prefilled, log_likelihoods, prefill, stream

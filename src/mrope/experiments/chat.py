@@ -13,6 +13,7 @@ from mrope.analysis.formatting import format_error
 from mrope.integrations.hf import video_prompts
 from mrope.integrations.hf.loading import from_pretrained
 from mrope.integrations.hf.patch import patch
+from mrope.integrations.hf.state import thinker_of
 from mrope.integrations.hf.tower import digest_tensors
 from mrope.schemes import load
 from mrope.schemes.families import family_of
@@ -62,7 +63,7 @@ class Chat:
         if not getattr(processor, "chat_template", None):
             raise ValueError(f"{path!r} must have a chat template; got none")
         patch(model, prune_video=prune_video)
-        return cls(getattr(model, "thinker", model).to(device).eval(), processor)
+        return cls(thinker_of(model).to(device).eval(), processor)
 
     @property
     def tokenizer(self) -> Any:

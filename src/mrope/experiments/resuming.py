@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -21,7 +21,7 @@ class Resumable(Protocol):
     """An experiment's results. Its methods raise `ValueError` for a damaged file or for other settings."""
 
     @property
-    def runs(self) -> Sequence[object]: ...
+    def empty(self) -> bool: ...
 
     def joined(self, other: Self) -> Self: ...
 
@@ -31,31 +31,43 @@ class Resumable(Protocol):
     def from_json(cls, text: bytes) -> Self: ...
 
 
+def read_folder[Results: Resumable](path: FilePath, kind: type[Results]) -> Results | None:
+    """What the folder holds, or None if no work is in it yet."""
+    file, picture = folder_of(path) / RESULTS, folder_of(path) / PICTURE
+    if not os.path.lexists(file):
+        if os.path.lexists(picture):
+            raise _cannot_resume(picture, f"it exists, with no {RESULTS} beside it")
+        return None
+    if not file.is_file() or file.stat().st_size > MAX_FILE_BYTES:
+        raise _cannot_resume(file, f"it is not a file of at most {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        saved = kind.from_json(file.read_bytes())
+    except ValueError as error:
+        raise _cannot_resume(file, error) from error
+    return None if saved.empty else saved
+
+
 def add_to_folder[Results: Resumable](path: FilePath, results: Results) -> Results:
     """Save `results` together with what the folder holds, and return the two joined.
 
     The file is read anew each time, so that two experiments in one folder do not undo each other's runs.
     """
     folder = folder_of(path)
-    file = folder / RESULTS
-    try:
-        if os.path.lexists(file):
-            if not file.is_file() or file.stat().st_size > MAX_FILE_BYTES:
-                raise ValueError(f"it is not a file of at most {MAX_FILE_BYTES >> 20} MiB")
-            if (saved := results.from_json(file.read_bytes())).runs:
-                results = saved.joined(results)
-        elif os.path.lexists(file := folder / PICTURE):
-            raise ValueError(f"it exists, with no {RESULTS} beside it")
-    except ValueError as error:
-        raise ValueError(
-            f"cannot resume from {str(file)!r}: {error}; choose another folder with --out"
-        ) from error
+    if saved := read_folder(folder, type(results)):
+        try:
+            results = saved.joined(results)
+        except ValueError as error:
+            raise _cannot_resume(folder / RESULTS, error) from error
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ValueError(f"the folder {str(folder)!r} cannot be made: {error.strerror}") from error
     write_atomically(folder / RESULTS, results.to_json().encode())
     return results
+
+
+def _cannot_resume(file: Path, reason: object) -> ValueError:
+    return ValueError(f"cannot resume from {str(file)!r}: {reason}; choose another folder with --out")
 
 
 def to_json(document: Document) -> str:

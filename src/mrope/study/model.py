@@ -1,11 +1,16 @@
 """The small transformer. Its position encoding is all that differs between the runs of a task."""
 
+from copy import deepcopy
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mrope.positions.segments import Text, Video, place
 from mrope.rotary import Rope, Table
+from mrope.spec import YaRN
+from mrope.spec.origin import rescale
 from mrope.study.encodings import Encoding
 from mrope.study.tasks import VOCABULARY, Task
 
@@ -15,9 +20,9 @@ WIDTH = 48
 class Attention(nn.Module):
     """Every token sees the whole video and nothing else. A causal mask would give positions away."""
 
-    def __init__(self, heads: int, head_dim: int, rope: Rope | None) -> None:
+    def __init__(self, heads: int, head_dim: int) -> None:
         super().__init__()
-        self.heads, self.rope = heads, rope
+        self.heads = heads
         self.query_key = nn.Linear(WIDTH, 2 * heads * head_dim)
         self.value = nn.Linear(WIDTH, heads * head_dim, bias=False)
         self.output = nn.Linear(heads * head_dim, WIDTH, bias=False)
@@ -25,12 +30,14 @@ class Attention(nn.Module):
         nn.init.normal_(self.query_key.weight, std=0.02)
         nn.init.normal_(self.query_key.bias, std=0.3)
 
-    def forward(self, states: Tensor, table: Table | None, patches: int, first: int) -> Tensor:
+    def forward(
+        self, states: Tensor, rope: Rope | None, table: Table | None, patches: int, first: int
+    ) -> Tensor:
         """The new states of the tokens from `first` on. The video is the first `patches` tokens."""
         normed = _normalise(states)
         q, k = self.query_key(normed).unflatten(2, (2 * self.heads, -1)).chunk(2, 2)
-        if self.rope is not None:
-            q, k = self.rope(q, k, table)
+        if rope is not None:
+            q, k = rope(q, k, table)
         v = self.value(normed[:, :patches]).unflatten(2, (self.heads, -1))
         mixed = functional.scaled_dot_product_attention(
             *(each.transpose(1, 2) for each in (q[:, first:], k[:, :patches], v))
@@ -49,7 +56,7 @@ class Model(nn.Module):
         self.patches, self.first_words, self.second_words = (
             nn.Embedding(VOCABULARY, WIDTH) for _ in range(3)
         )
-        self.layers = nn.ModuleList(Attention(heads, head_dim, self.rope) for _ in range(task.layers))
+        self.layers = nn.ModuleList(Attention(heads, head_dim) for _ in range(task.layers))
         self.readout = nn.Linear(WIDTH, VOCABULARY)
         # Made last, so that one seed gives all encodings the same other weights.
         longest = max(video.tokens for video in task.tests().values())
@@ -58,8 +65,24 @@ class Model(nn.Module):
     def table(self, video: Video, questions: int) -> Table | None:
         if self.rope is None:
             return None
-        ids = place([video, Text(1)], layout=self.layout).ids.to(self.readout.weight.device)
+        ids = self._ids(video).to(self.readout.weight.device)
         return self.rope.table(ids[..., _indices(video.tokens, questions, ids.device)])
+
+    def with_yarn(self, trained: Video, tested: Video) -> Self | None:
+        """A copy whose YaRN stretches the trained positions over the tested ones. None if it can't."""
+        if self.rope is None:
+            return None
+        known, needed = (int(self._ids(video).max()) + 1 for video in (trained, tested))
+        try:
+            spec = rescale(self.rope.spec, YaRN(needed / known, known))
+        except ValueError:  # YaRN needs the base, which frequencies that were given one by one lack.
+            return None
+        scaled = deepcopy(self)
+        scaled.rope = Rope(spec)
+        return scaled
+
+    def _ids(self, video: Video) -> Tensor:
+        return place([video, Text(1)], layout=self.layout).ids
 
     def forward(self, videos: Tensor, questions: Tensor, table: Table | None) -> tuple[Tensor, Tensor]:
         """The answers' logits, and the states that the last layer read them from."""
@@ -70,8 +93,8 @@ class Model(nn.Module):
             states = states + self.learned(_indices(patches, text.shape[1], states.device))
         *earlier, last = self.layers
         for layer in earlier:
-            states = layer(states, table, patches, 0)
-        return self.logits(last(states, table, patches, patches)), states
+            states = layer(states, self.rope, table, patches, 0)
+        return self.logits(last(states, self.rope, table, patches, patches)), states
 
     def logits(self, states: Tensor) -> Tensor:
         logits: Tensor = self.readout(_normalise(states))

@@ -9,9 +9,11 @@ from mrope.analysis.formatting import format_count
 from mrope.experiments.plots import STYLES, accuracy_panels, draw_legend, draw_scores, sideways
 from mrope.study.encodings import BUILT_IN
 from mrope.study.results import Results
-from mrope.study.tasks import LENGTHS, TASKS, TESTS
+from mrope.study.tasks import EXTENSION_TESTS, LENGTHS, TASKS, TESTS
 
-_PLACES = [*range(len(LENGTHS)), len(LENGTHS) + 0.3]
+_BY_LENGTH, _APART = TESTS[: len(LENGTHS)], (*TESTS[len(LENGTHS) :], *EXTENSION_TESTS)
+_PLACES = {test: 1.0 * index for index, test in enumerate(_BY_LENGTH)}
+_PLACES |= {test: len(LENGTHS) + 0.3 + 1.4 * index for index, test in enumerate(_APART)}
 
 
 def accuracy(results: Results) -> Figure:
@@ -24,10 +26,11 @@ def accuracy(results: Results) -> Figure:
         _frame_panel(panel, task)
         for name, by_test in by_layout.items():
             aside = sideways(names.index(name), len(names))
-            places, found = [place + aside for place in _PLACES], list(by_test.values())
-            # The line joins the lengths, and leaves out the larger frames.
-            lines[name] = draw_scores(panel, places[:-1], found[:-1], styles[name])
-            draw_scores(panel, places[-1:], found[-1:], styles[name])
+            places, found = [_PLACES[test] + aside for test in _BY_LENGTH], [by_test[t] for t in _BY_LENGTH]
+            lines[name] = draw_scores(panel, places, found, styles[name])
+            for test in _APART:
+                if test in by_test:
+                    draw_scores(panel, [_PLACES[test] + aside], [by_test[test]], styles[name])
     seeds = sorted({each["1x"].seeds for by_layout in scores.values() for each in by_layout.values()})
     fewest = f"{seeds[0]} to " if len(seeds) > 1 else ""
     title = f"Mean and 95% interval of {fewest}{format_count(seeds[-1], 'seed')}.\nThe dotted line is chance."
@@ -45,7 +48,7 @@ def _styles(names: Collection[str]) -> dict[str, int]:
 def _frame_panel(panel: Axes, name: str) -> None:
     task = TASKS[name]
     panel.set_title(f"{name}: {task.title}", fontsize=11)
-    panel.set_xticks(_PLACES, [test.replace(" ", "\n") for test in TESTS])
+    panel.set_xticks(list(_PLACES.values()), [test.replace(" ", "\n") for test in _PLACES], fontsize=8)
     panel.set_xlabel(f"length (1x is {task.video.frames} frames of {task.video.height} x {task.video.width})")
-    panel.set_xlim(-0.5, _PLACES[-1] + 0.5)
-    panel.axvline(sum(_PLACES[-2:]) / 2, color="0.8", linewidth=0.8)
+    panel.set_xlim(-0.5, max(_PLACES.values()) + 0.7)
+    panel.axvline(len(LENGTHS) - 0.4, color="0.8", linewidth=0.8)

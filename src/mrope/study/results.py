@@ -1,19 +1,26 @@
 """What a study found, and the JSON that holds it."""
 
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from typing import Any, Self
 
 from mrope.experiments.intervals import Score, summarise
 from mrope.experiments.resuming import MAX_SEED, check_same_settings, join_definitions, reading, to_json
 from mrope.schemes import scheme
-from mrope.schemes.formats import Format
-from mrope.spec.numbers import check_float, check_int
+from mrope.schemes.formats import Document, Format
+from mrope.spec.numbers import check_float, check_int, check_list
 from mrope.study.encodings import MAX_LAYOUTS
-from mrope.study.tasks import TASKS, TESTS
+from mrope.study.tasks import EXTENSION_TESTS, TASKS, TESTS
+
+
+def _without_tuning(saved: Document) -> Document:
+    """Version 2 trained every layout with the first candidate, and at the short length only."""
+    return {**saved, "settings": {**saved["settings"], "trials": 1, "long_steps": 0}, "tunings": []}
+
 
 # A new field of Settings, Run or Encoding needs a new version, and a migration that adds it. If the tasks,
 # the model or its training change, older runs no longer compare, and the migration must raise a ValueError.
-FORMAT = Format("mrope-study", 2, {1: lambda saved: {**saved, "scheme_version": 1}})
+FORMAT = Format("mrope-study", 3, {1: lambda saved: {**saved, "scheme_version": 1}, 2: _without_tuning})
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,21 @@ class Settings:
     test_videos: int
     heads: int
     head_dim: int
+    trials: int
+    long_steps: int
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The accuracy, in whole percent, of each candidate that a layout tried on a task."""
+
+    task: str
+    layout: str
+    percents: list[int]
+
+    @property
+    def best(self) -> int:
+        return self.percents.index(max(self.percents))
 
 
 @dataclass(frozen=True)
@@ -49,15 +71,24 @@ class Results:
     settings: Settings
     layouts: dict[str, Any]
     runs: tuple[Run, ...] = ()
+    tunings: tuple[Tuning, ...] = ()
+
+    @property
+    def empty(self) -> bool:
+        return not self.runs and not self.tunings
 
     def scores(self) -> dict[str, dict[str, dict[str, Score]]]:
-        """By task, layout and test."""
+        """By task, layout and test. A test is left out unless every seed has it."""
         groups: dict[str, dict[str, list[Run]]] = {}
         for run in self.runs:
             groups.setdefault(run.task, {}).setdefault(run.layout, []).append(run)
         return {
             task: {
-                layout: {test: summarise([run.accuracy[test] for run in runs]) for test in TESTS}
+                layout: {
+                    test: summarise([run.accuracy[test] for run in runs])
+                    for test in (*TESTS, *EXTENSION_TESTS)
+                    if all(test in run.accuracy for run in runs)
+                }
                 for layout, runs in by_layout.items()
             }
             for task, by_layout in groups.items()
@@ -67,11 +98,15 @@ class Results:
         """The runs of both, in an order that does not depend on which finished first."""
         check_same_settings(self.settings, other.settings)
         layouts = join_definitions("layout", self.layouts, other.layouts, MAX_LAYOUTS)
-        runs = sorted(
-            {run.key: run for run in (*other.runs, *self.runs)}.values(),
-            key=lambda run: (list(TASKS).index(run.task), list(layouts).index(run.layout), run.seed),
+        order = {cell: index for index, cell in enumerate(product(TASKS, layouts))}
+        runs = {(order[run.task, run.layout], run.seed): run for run in (*other.runs, *self.runs)}
+        tunings = {order[each.task, each.layout]: each for each in (*other.tunings, *self.tunings)}
+        return replace(
+            self,
+            layouts=layouts,
+            runs=tuple(runs[key] for key in sorted(runs)),
+            tunings=tuple(tunings[key] for key in sorted(tunings)),
         )
-        return replace(self, layouts=layouts, runs=tuple(runs))
 
     def to_dict(self) -> dict[str, Any]:
         return FORMAT.stamp(
@@ -87,8 +122,11 @@ class Results:
             version = document["scheme_version"]
             if not (isinstance(version, int) and version > scheme.FORMAT.version):
                 layouts = {name: _upgraded(each, version) for name, each in dict(document["layouts"]).items()}
-                runs = tuple(_checked(Run(**run), layouts) for run in document["runs"])
-                return cls(Settings(**document["settings"]), layouts, runs)
+                runs = tuple(Run(**run) for run in document["runs"])
+                tunings = tuple(Tuning(**each) for each in document["tunings"])
+                results = cls(Settings(**document["settings"]), layouts, runs, tunings)
+                _check(results)
+                return results
         raise ValueError(f"its layouts are of the newer scheme version {version}; upgrade mrope")
 
 
@@ -101,11 +139,15 @@ def _upgraded(definition: dict[str, Any], version: object) -> dict[str, Any]:
     return {**definition, "spec": parts["text"], "layout": parts["layout"]}
 
 
-def _checked(run: Run, layouts: dict[str, Any]) -> Run:
-    if run.task not in TASKS or run.layout not in layouts:
+def _check(results: Results) -> None:
+    finished: list[Run | Tuning] = [*results.runs, *results.tunings]
+    if any(each.task not in TASKS or each.layout not in results.layouts for each in finished):
         raise ValueError("a run names an unknown task or layout")
-    check_int("seed", run.seed, 0, MAX_SEED)
-    check_float("seconds", run.seconds)
-    if not all(0 <= check_float("accuracy", run.accuracy[test]) <= 1 for test in TESTS):
-        raise ValueError("an accuracy is not from 0 to 1")
-    return run
+    for run in results.runs:
+        check_int("seed", run.seed, 0, MAX_SEED)
+        check_float("seconds", run.seconds)
+        if not all(0 <= check_float("accuracy", run.accuracy[test]) <= 1 for test in (*TESTS, *run.accuracy)):
+            raise ValueError("an accuracy is not from 0 to 1")
+    for tuning in results.tunings:
+        for percent in check_list("percents", tuning.percents, 1, results.settings.trials):
+            check_int("each of percents", percent, 0, 100)

@@ -26,6 +26,9 @@ UNASKED = -1
 SOLVED = 0.9
 LENGTHS = (1, 2, 4, 8, 16)
 TESTS = (*(f"{times}x" for times in LENGTHS), "large frames")
+# What real models do about longer videos. A run has these tests only where they apply.
+WITH_YARN, TRAINED_LONG = {"4x YaRN": "4x", "16x YaRN": "16x"}, "16x trained"
+EXTENSION_TESTS = (*WITH_YARN, TRAINED_LONG)
 
 _PALETTE = 8
 _ORDER_QUESTIONS = 16

@@ -1,25 +1,44 @@
-"""One run: train a model on one task from one seed, and test it at every size."""
+"""Train a model on one task: to choose its learning rates, or from one seed to test it at every size."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mrope.experiments.resuming import MAX_SEED
 from mrope.positions.segments import Video
 from mrope.study.encodings import Encoding
 from mrope.study.model import Model
-from mrope.study.results import Run, Settings
-from mrope.study.tasks import TASKS, UNASKED, Task
+from mrope.study.results import Run, Settings, Tuning
+from mrope.study.tasks import TASKS, TRAINED_LONG, UNASKED, WITH_YARN, Task
 
-_BATCH, _BATCHES_AT_ONCE = 16, 50
-_LEARNING_RATE, _WARM_UP_STEPS, _DECAYING_SHARE = 0.01, 20, 0.3
-# Telling neighbours apart takes large queries and keys, which the biases reach too slowly at the common rate.
-_RATE_FACTORS = {"query_key.bias": 10.0, "query_key.weight": 0.3}
+
+class Rates(NamedTuple):
+    """Adam's learning rate, and its multiples for queries and keys. Slow pairs need those to grow large."""
+
+    common: float
+    query_key_bias: float
+    query_key_weight: float
+
+
+# What tuning tries, in order. Results store a place in this list, so add to its end only.
+CANDIDATES = (
+    Rates(0.01, 10, 0.3),
+    Rates(0.01, 30, 0.1),
+    Rates(0.004, 25, 0.3),
+    Rates(0.025, 4, 0.1),
+    Rates(0.01, 10, 0.1),
+)
+TUNING_SEED = MAX_SEED - 1
+_BATCH, _VIDEOS_AT_ONCE = 16, 800
+_LONG_BATCH = {1: 8, 2: 2}  # By layers. With two, a video's cost grows with the square of its length.
+_WARM_UP_STEPS, _DECAYING_SHARE = 20, 0.3
 _TRAINING_DATA, _TEST_DATA = range(2)
 
 
@@ -27,29 +46,54 @@ _TRAINING_DATA, _TEST_DATA = range(2)
 class Job:
     task: str
     layout: str
-    seed: int
     encoding: Encoding
     settings: Settings
     device: str
+    seed: int = TUNING_SEED
+    candidate: int = 0
+
+
+def tune(job: Job) -> Tuning:
+    """Try the candidates at the training length. Ties go to the earlier one, so 100% ends the search."""
+    task, percents = TASKS[job.task], []
+    with _one_thread():
+        for rates in CANDIDATES[: job.settings.trials]:
+            model = _trained(job, rates)
+            percents.append(round(100 * score(model, task, task.video, job.settings.test_videos, job.seed)))
+            if percents[-1] == 100:
+                break
+    return Tuning(job.task, job.layout, percents)
 
 
 def perform(job: Job) -> Run:
     """The first weights, the training data and the test data depend on the seed, and not on the layout."""
     task, settings, started = TASKS[job.task], job.settings, time.perf_counter()
-    with _one_thread(), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(job.seed)
-        model = Model(task, job.encoding, settings.heads, settings.head_dim).to(job.device)
-        train(model, task, settings.steps, job.seed)
-        accuracy = {
-            name: score(model, task, video, settings.test_videos, job.seed)
-            for name, video in task.tests().items()
-        }
+    videos, rates, count = task.tests(), CANDIDATES[job.candidate], settings.test_videos
+    with _one_thread():
+        model = _trained(job, rates)
+        accuracy = {test: score(model, task, video, count, job.seed) for test, video in videos.items()}
+        for test, length in WITH_YARN.items():
+            if scaled := model.with_yarn(task.video, videos[length]):
+                accuracy[test] = score(scaled, task, videos[length], count, job.seed)
+        if settings.long_steps:
+            train(model, task, videos["16x"], rates, settings.long_steps, _LONG_BATCH[task.layers], job.seed)
+            accuracy[TRAINED_LONG] = score(model, task, videos["16x"], count, job.seed)
     return Run(job.task, job.layout, job.seed, accuracy, job.device, round(time.perf_counter() - started, 2))
 
 
-def train(model: Model, task: Task, steps: int, seed: int) -> None:
+def _trained(job: Job, rates: Rates) -> Model:
+    task, settings = TASKS[job.task], job.settings
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(job.seed)
+        model = Model(task, job.encoding, settings.heads, settings.head_dim).to(job.device)
+    train(model, task, task.video, rates, settings.steps, _BATCH, job.seed)
+    return model
+
+
+def train(model: Model, task: Task, video: Video, rates: Rates, steps: int, batch: int, seed: int) -> None:
+    factors = {"query_key.bias": rates.query_key_bias, "query_key.weight": rates.query_key_weight}
     groups = [
-        {"params": [weight], "lr": _LEARNING_RATE * _RATE_FACTORS.get(name.split(".", 2)[-1], 1)}
+        {"params": [weight], "lr": rates.common * factors.get(name.split(".", 2)[-1], 1)}
         for name, weight in model.named_parameters()
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
@@ -58,8 +102,10 @@ def train(model: Model, task: Task, steps: int, seed: int) -> None:
         lambda step: min(1, (step + 1) / _WARM_UP_STEPS, (steps - step) / (_DECAYING_SHARE * steps)),
     )
     table = None
-    for videos, questions, answers in _batches(model, task, task.video, steps * _BATCH, seed, _TRAINING_DATA):
-        table = table or model.table(task.video, questions.shape[1])
+    for videos, questions, answers in _batches(
+        model, task, video, steps * batch, batch, seed, _TRAINING_DATA
+    ):
+        table = table or model.table(video, questions.shape[1])
         logits, states = model(videos, questions, table)
         loss = _loss(logits, answers)
         if task.layers > 1:
@@ -76,7 +122,7 @@ def train(model: Model, task: Task, steps: int, seed: int) -> None:
 def score(model: Model, task: Task, video: Video, count: int, seed: int) -> float:
     """The share of right answers on `count` fresh videos."""
     right, asked, table = 0, 0, None
-    for videos, questions, answers in _batches(model, task, video, count, seed, _TEST_DATA):
+    for videos, questions, answers in _batches(model, task, video, count, _BATCH, seed, _TEST_DATA):
         table = table or model.table(video, questions.shape[1])
         logits, _ = model(videos, questions, table)
         right += int((logits.argmax(-1) == answers).sum())
@@ -85,13 +131,13 @@ def score(model: Model, task: Task, video: Video, count: int, seed: int) -> floa
 
 
 def _batches(
-    model: Model, task: Task, video: Video, count: int, seed: int, purpose: int
+    model: Model, task: Task, video: Video, count: int, batch: int, seed: int, purpose: int
 ) -> Iterator[tuple[Tensor, ...]]:
     random = np.random.default_rng([seed, purpose, video.frames, video.height])
-    at_once, device = _BATCH * _BATCHES_AT_ONCE, model.readout.weight.device
-    for done in range(0, count, at_once):
-        parts = task.generate(random, min(at_once, count - done), video)
-        yield from zip(*(torch.as_tensor(part, device=device).split(_BATCH) for part in parts), strict=True)
+    device = model.readout.weight.device
+    for done in range(0, count, _VIDEOS_AT_ONCE):
+        parts = task.generate(random, min(_VIDEOS_AT_ONCE, count - done), video)
+        yield from zip(*(torch.as_tensor(part, device=device).split(batch) for part in parts), strict=True)
 
 
 def _loss(logits: Tensor, answers: Tensor) -> Tensor:
