@@ -69,9 +69,10 @@ def test_the_published_study_is_complete_and_its_tasks_are_sound():
     assert published.settings.steps == full.steps
     assert len(published.runs) == full.seeds * len(TASKS) * len(BUILT_IN)
     for name, task in TASKS.items():
-        assert all(
-            each.mean == pytest.approx(task.chance, abs=0.02) for each in scores[name]["none"].values()
-        )
+        control = scores[name]["none"]
+        assert control["1x"].mean == pytest.approx(task.chance, abs=0.02)
+        # At other sizes it may name a colour that the video lacks, and so fall below chance.
+        assert all(each.mean < task.chance + 0.02 for each in control.values())
         assert max(by_test["1x"].mean for by_test in scores[name].values()) > 0.9
 
 

@@ -88,7 +88,7 @@ def test_positions_are_needed_and_suffice():
 
 
 def test_training_at_the_long_length_teaches_that_length():
-    accuracy = run("order", "cyclic", 200, long_steps=200)
+    accuracy = run("order", "chunked-hwt", 200, long_steps=200)
     assert accuracy["16x"] < 0.6
     assert accuracy["16x trained"] > 0.8
 
