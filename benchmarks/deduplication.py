@@ -98,7 +98,7 @@ def copy_of(batch: Sample) -> Sample:
     return batch | ({"mm_encoder_outputs": encoded} if encoded else {})
 
 
-def train_on_rows(subject: Qwen, sizes: list[tuple[int, int]]) -> Results:
+def train_on_rows(subject: Qwen, sizes: list[tuple[int, int]], packs: bool = False) -> Results:
     samples = [
         subject.followed_by_text(subject.prompt(frames, seed), text, seed)
         for seed, (frames, text) in enumerate(sizes)
@@ -106,7 +106,12 @@ def train_on_rows(subject: Qwen, sizes: list[tuple[int, int]]) -> Results:
     batch = subject.batch(samples)
     is_ignored = (batch["attention_mask"] == 0) | (batch["input_ids"] == subject.stock.config.image_token_id)
     batch |= {"labels": batch["input_ids"].masked_fill(is_ignored, -100), "use_cache": False}
-    return compare(subject, lambda model: backward(model, model(**batch).loss), seconds=25)
+    peers = {}
+    if packs:
+        row = mrope.PackingCollator(subject.stock.config)(samples)
+        row = {key: x.to(subject.options.device) if torch.is_tensor(x) else x for key, x in row.items()}
+        peers["stock, packed"] = lambda: backward(subject.stock, subject.stock(**row).loss)
+    return compare(subject, lambda model: backward(model, model(**batch).loss), seconds=25, **peers)
 
 
 @torch.no_grad()
@@ -152,6 +157,11 @@ WORK = {
     "samples": ("first token of 8 samples", partial(first_token, questions=1), BOTH),
     "questions": ("first token of 8 questions", partial(first_token, questions=GROUP), BOTH),
     "padding": ("forward + backward, 60% padding", partial(train_on_rows, sizes=MIXED), BOTH),
+    "padding-packed": (
+        "the same, beside packing",
+        partial(train_on_rows, sizes=MIXED, packs=True),
+        ("qwen",),
+    ),
     "distinct": ("forward + backward, nothing to save", partial(train_on_rows, sizes=[(1, 110)] * 4), BOTH),
     "decode": ("8 decoding steps of 8 rows", decode, BOTH),
     "dpo": ("DPO step", trainers.dpo, BOTH),

@@ -53,6 +53,14 @@ def test_a_users_scheme_keeps_its_odd_name(capsys, monkeypatch, terminal):
     assert [text.get_text() for text in figure.axes[-1].get_legend().get_texts()] == [name]
 
 
+def test_each_printed_score_stands_under_its_test(capsys):
+    assert main([*SMOKE, "cyclic", "--tasks", "order"]) == 0
+    scores = json.loads((FOLDER / "results.json").read_text())["scores"]["order"]["cyclic"]
+    cells = [f"{100 * each['mean']:.0f}" for each in scores.values()]
+    rows = [row.split()[1:] for row in capsys.readouterr().out.splitlines() if "cyclic" in row]
+    assert rows == [[*cells[: len(TESTS)], "1"], cells[len(TESTS) :]]
+
+
 def test_the_picture_shows_the_means():
     runs = [
         Run("time", "cyclic", seed, dict(zip(TESTS, values, strict=True)), "cpu", 1)

@@ -114,7 +114,8 @@ def _score_tables(results: "Results") -> Group:
     for name, by_layout in results.scores().items():
         table = new_table("layout", *TESTS, "seeds")
         for layout, by_test in by_layout.items():
-            table.add_row(plain(layout), *map(score_cell, by_test.values()), str(by_test["1x"].seeds))
+            cells = (score_cell(by_test[test]) for test in TESTS)
+            table.add_row(plain(layout), *cells, str(by_test["1x"].seeds))
         about = f": {TASKS[name].title}; chance is {100 * TASKS[name].chance:.3g}%"
         if all(by_test["1x"].mean < SOLVED for by_test in by_layout.values()):
             about += f". No layout reached {SOLVED:.0%} at 1x: try more --steps"
