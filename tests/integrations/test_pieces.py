@@ -59,6 +59,21 @@ def assert_same_cache(actual, expected, real):
             assert_same(*(getattr(layer, name).transpose(1, 2)[real] for layer in (ours, theirs)))
 
 
+@pytest.mark.parametrize("kv_heads", [1, 2])
+@pytest.mark.parametrize("gapped", [0, 1])
+def test_a_row_with_padding_inside_shares_a_row_without(gapped, kv_heads):
+    theirs = tiny.model("llama", num_attention_heads=2, num_key_value_heads=kv_heads).to(DEVICE)
+    real = torch.ones(2, 14, dtype=torch.bool, device=DEVICE)
+    real[gapped, 5:7] = real[1 - gapped, :2] = False
+    ids = real.cumsum(1) * real
+    inputs = {"input_ids": ids, "attention_mask": real.long(), "position_ids": (ids - 1).clamp(min=0)}
+    model = mrope.patch(tiny.twin(theirs))
+    actual, expected = (each(**inputs, use_cache=True) for each in (model, theirs))
+    assert "computed 12 of 28" in mrope.describe(model).latest_call
+    assert_same(actual.logits[real], expected.logits[real])
+    assert_same_cache(cache_of(actual), cache_of(expected), real)
+
+
 @pytest.mark.parametrize("family", [x for x in SERVED if x != "cohere_compass"])  # It has a sliding window.
 def test_a_prompt_and_what_follows_it_equal_stock(family):
     model, theirs = patched(family), stock(family)

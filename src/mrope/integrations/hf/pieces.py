@@ -109,4 +109,5 @@ def _copy_from_origins(tensors: list[Tensor], origins: Array, wanted: Array, off
             target = _index(np.full_like(columns, row), columns + offset)
             origin = _index(own[columns] // width, own[columns] % width + offset)
             for x in tensors:
-                x[target] = x[origin]
+                # torch refuses to scatter a view of a tensor into that tensor.
+                x[target] = x[origin] if isinstance(target[1], slice) else x[origin].clone()
