@@ -75,7 +75,8 @@ def test_the_published_study_is_complete_and_its_tasks_are_sound():
     published = Results.from_json((Path(__file__).parents[2] / "docs/study/results.json").read_text())
     full, scores = experiment.PRESETS["full"], published.scores()
     assert published.settings.steps == full.steps
-    assert len(published.runs) == full.seeds * len(TASKS) * len(BUILT_IN)
+    assert set(published.layouts) >= set(BUILT_IN)
+    assert len(published.runs) == full.seeds * len(TASKS) * len(published.layouts)
     for name, task in TASKS.items():
         control = scores[name]["none"]
         assert control["1x"].mean == pytest.approx(task.chance, abs=0.02)
