@@ -28,7 +28,7 @@ def study(
     layouts: Annotated[list[str] | None, Argument(metavar="LAYOUT", help=_LAYOUTS)] = None,
     preset: Annotated[
         Literal["smoke", "quick", "full"] | None,
-        Option(help="Seconds, 10 minutes or 40 minutes on two cores.  [default: quick]"),
+        Option(help="Seconds, or about 10 or 40 minutes on two cores.  [default: quick]"),
     ] = None,
     out: Annotated[
         str | None, Option(metavar="FOLDER", help="For results and plot.  [default: mrope-study-PRESET]")
