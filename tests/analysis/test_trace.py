@@ -5,6 +5,7 @@ import json
 import av
 import numpy as np
 import pytest
+import torch
 import transformers
 from PIL import Image
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
@@ -228,3 +229,10 @@ def test_a_model_that_takes_tiles_counts_them_or_places_them_as_grids():
     for part, message in (("grid:3x5", "tiles of 4x4 tokens; got 3x5"), ("640x480", "give grid:4x4")):
         with pytest.raises(ValueError, match=message):
             mrope.trace(scheme, [part])
+
+
+@pytest.mark.parametrize("part", ["image:640x480", "video:1280x720:30s"])
+def test_a_default_device_changes_nothing(part):
+    expected = mrope.trace("qwen3-vl", [part]).segments
+    with torch.device("cpu"):
+        assert mrope.trace("qwen3-vl", [part]).segments == expected

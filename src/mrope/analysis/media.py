@@ -14,6 +14,8 @@ from mrope.schemes.releases import require_transformers
 from mrope.schemes.sources import Checkpoint
 
 _USE_GRID = "give a checkpoint that has its processor's files, or sizes in tokens such as grid:9x16"
+# Normalizing changes no size, and fails on the meta device once the user has set a default device.
+_SIZES_ONLY = {"input_data_format": "channels_first", "do_rescale": False, "do_normalize": False}
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Processor:
     def image_grid(self, image: MediaSize) -> list[int]:
         processor = self._images
         with _processor_errors():
-            outputs = processor(_blank(3, image.height, image.width), input_data_format="channels_first")
+            outputs = processor(_blank(3, image.height, image.width), **_SIZES_ONLY)
         grid: list[int] = outputs["image_grid_thw"][0].tolist()
         return grid
 
@@ -104,7 +106,7 @@ class Processor:
                 fps=fps,
                 do_sample_frames=True,
                 return_metadata=True,
-                input_data_format="channels_first",
+                **_SIZES_ONLY,
                 **options,
             )
         metadata, depth = outputs["video_metadata"][0], processor.temporal_patch_size

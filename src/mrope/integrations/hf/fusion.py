@@ -114,15 +114,14 @@ def _eps(norm: Any) -> float:
 @torch.no_grad()
 def _measure_offset(norm_class: Any, forward: Any) -> float | None:
     """What the class adds to its weight, or None if it computes something else than an RMS norm."""
-    with torch.device("cpu"):
-        x = torch.linspace(-1, 3, 8, dtype=torch.float32)
-        weight = torch.linspace(2, 5, 8, dtype=torch.float32)
-        try:
-            norm = norm_class(len(x))
-            norm.weight = torch.nn.Parameter(weight)
-            gain = forward(norm, x) / torch.nn.functional.rms_norm(x, x.shape, eps=_eps(norm))
-        except (AttributeError, TypeError):
-            return None
+    x = torch.linspace(-1, 3, 8, dtype=torch.float32, device="cpu")
+    weight = torch.linspace(2, 5, 8, dtype=torch.float32, device="cpu")
+    try:
+        norm = norm_class(len(x))
+        norm.weight = torch.nn.Parameter(weight)
+        gain = forward(norm, x) / torch.nn.functional.rms_norm(x, x.shape, eps=_eps(norm))
+    except (AttributeError, TypeError):
+        return None
     return next((offset for offset in (0.0, 1.0) if torch.allclose(gain, weight + offset)), None)
 
 
