@@ -78,10 +78,12 @@ def test_the_published_study_is_complete_and_its_tasks_are_sound():
     assert set(published.layouts) >= set(BUILT_IN)
     assert len(published.runs) == full.seeds * len(TASKS) * len(published.layouts)
     for name, task in TASKS.items():
-        control = scores[name]["none"]
-        assert control["1x"].mean == pytest.approx(task.chance, abs=0.02)
-        # At other sizes it may name a colour that the video lacks, and so fall below chance.
-        assert all(each.mean < task.chance + 0.02 for each in control.values())
+        for test, control in scores[name]["none"].items():
+            # Among so many blanks it often names a colour that the video lacks, and falls below chance.
+            if (name, test) == ("aliasing", "large frames"):
+                assert control.mean < task.chance + 0.02
+            else:
+                assert control.mean == pytest.approx(task.chance, abs=0.02)
         assert max(by_test["1x"].mean for by_test in scores[name].values()) > 0.9
 
 
