@@ -11,7 +11,6 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 import mrope
 from examples import common, tiny
-from examples.grpo import TEMPLATE
 from examples.tiny_configs import MARKERS
 
 Sample = dict[str, Any]
@@ -51,7 +50,7 @@ class Qwen:
         patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
         images = transformers.Qwen2VLImageProcessor(**patches, max_pixels=1024**2)
         videos = transformers.Qwen3VLVideoProcessor(**patches)
-        return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=TEMPLATE)
+        return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=tiny.CHAT_TEMPLATE)
 
     def image_side(self, tokens: int) -> int:
         """In pixels, for an image of about so many tokens."""

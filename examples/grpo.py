@@ -8,15 +8,7 @@ import transformers
 import trl
 
 import mrope
-from examples import common
-
-# For the small random model, whose tokenizer knows no images.
-TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ '" + common.IMAGE + "' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<|im_end|>\n"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+from examples import common, tiny
 
 
 def reward_lowercase(completions: list[list[dict[str, str]]], **_: object) -> list[float]:
@@ -38,7 +30,7 @@ def main() -> None:
     args = parser.parse_args()
 
     model, processor = common.load(args.checkpoint)
-    processor.chat_template = processor.chat_template or TEMPLATE
+    processor.chat_template = processor.chat_template or tiny.CHAT_TEMPLATE
     markers = [model.config.image_token_id, model.config.video_token_id]
     with TemporaryDirectory() as folder:
         arguments = trl.GRPOConfig(

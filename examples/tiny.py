@@ -29,6 +29,15 @@ FAMILIES = TEXT_FAMILIES + tuple(
     name for name in families.FAMILIES if is_installed(name) and name not in TILE_FAMILIES + MARKER_FAMILIES
 )
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# That tokenizer's own template knows no images.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}"
+    "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
+    "{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 BY_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "moe_mm_token_type_ids", "labels")
 # The text layers and the tower of Qwen3-VL-2B, for `model("qwen3_vl", **QWEN3_VL_2B)`, with few of each.
 QWEN3_VL_2B: dict[str, Any] = {

@@ -9,7 +9,6 @@ from transformers.video_utils import VideoMetadata
 
 import mrope
 from examples import tiny
-from tests.experiments.checkpoints import QWEN_TEMPLATE
 
 SCHEMES = {
     "stock": lambda stock: stock,
@@ -56,7 +55,7 @@ def _processor(family):
         "qwen2_5_vl": (transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor),
     }.get(family, (transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor))
     images = transformers.Qwen2VLImageProcessor(**sizes)
-    return kind(images, tiny.processor().tokenizer, videos(**sizes), chat_template=QWEN_TEMPLATE)
+    return kind(images, tiny.processor().tokenizer, videos(**sizes), chat_template=tiny.CHAT_TEMPLATE)
 
 
 class Prompt(NamedTuple):

@@ -4,15 +4,6 @@ import transformers
 
 from examples import common, tiny
 
-QWEN_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{% if part.type == 'text' %}{{ part.text }}{% else %}"
-    "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
-    "{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-
 
 def save_checkpoint(family, folder, seed=0):
     if family == "llama":
@@ -38,7 +29,7 @@ def _tile_processor(family):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             tiny.TOKENIZER, extra_special_tokens=markers | {"video_token": "<video>"}
         )
-        template = QWEN_TEMPLATE.replace(
+        template = tiny.CHAT_TEMPLATE.replace(
             "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>",
             "{{ '<video>' if part.type == 'video' else '<context>' }}",
         )
@@ -68,8 +59,8 @@ def _qwen_processor(family):
     images = transformers.Qwen2VLImageProcessor(**frame)
     if family == "qwen2_5_vl":
         videos = transformers.Qwen2VLVideoProcessor(**frame)
-        return transformers.Qwen2_5_VLProcessor(images, tokenizer, videos, chat_template=QWEN_TEMPLATE)
+        return transformers.Qwen2_5_VLProcessor(images, tokenizer, videos, chat_template=tiny.CHAT_TEMPLATE)
     videos = transformers.Qwen3VLVideoProcessor(
         size={"shortest_edge": 32**2, "longest_edge": 16 * 96**2}, **patches
     )
-    return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=QWEN_TEMPLATE)
+    return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=tiny.CHAT_TEMPLATE)

@@ -17,7 +17,6 @@ from tests.integrations.models import DEVICE, assert_same
 trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
 pytestmark = pytest.mark.hub
 
-TEMPLATE = pytest.importorskip("examples.grpo").TEMPLATE
 # Sizes of the images, the question, the better answer and the worse.
 EXAMPLES = [
     ([(96, 64)], "What is this?", "It is noise in many colours.", "A cat."),
@@ -28,7 +27,7 @@ EXAMPLES = [
 @pytest.fixture(scope="module")
 def processor():
     processor = tiny.processor()
-    processor.chat_template = TEMPLATE
+    processor.chat_template = tiny.CHAT_TEMPLATE
     processor.image_processor.size = type(processor.image_processor.size)(
         shortest_edge=32**2, longest_edge=160**2
     )

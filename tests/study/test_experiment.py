@@ -20,6 +20,14 @@ def accuracies(results):
     return {run.key: run.accuracy for run in results.runs}
 
 
+def interrupt_after(count):
+    def progress(done, total, latest):
+        if done == count:
+            raise KeyboardInterrupt
+
+    return progress
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -35,12 +43,8 @@ def test_a_seed_decides_a_run_whatever_runs_beside_it(tmp_path):
 
 
 def test_a_stopped_study_resumes(tmp_path):
-    def stop(done, total, latest):
-        if done == 3:
-            raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
-        study(tmp_path / "a", seeds=2, progress=stop)
+        study(tmp_path / "a", seeds=2, progress=interrupt_after(3))
     saved = Results.from_json((tmp_path / "a" / "results.json").read_text()).runs
     counts = []
     resumed = study(tmp_path / "a", seeds=2, progress=lambda done, total, _: counts.append((done, total)))
@@ -59,12 +63,8 @@ def test_each_layout_trains_with_the_rates_that_suit_it(tmp_path, monkeypatch):
 
 
 def test_a_study_that_is_stopped_while_tuning_resumes(tmp_path):
-    def stop(done, total, latest):
-        if done == 1:
-            raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
-        study(tmp_path / "a", trials=2, progress=stop)
+        study(tmp_path / "a", trials=2, progress=interrupt_after(1))
     counts = []
     resumed = study(tmp_path / "a", trials=2, progress=lambda done, *_: counts.append(done))
     assert counts == [1, 2, 0, 1, 2]
@@ -135,7 +135,7 @@ def test_someone_elses_picture_is_left_alone(tmp_path):
         ({"tasks": ["odor"]}, "some of space, time"),
         ({"steps": 0}, "steps must be"),
         ({"seeds": 101}, "seeds must be"),
-        ({"trials": 7}, "trials must be"),
+        ({"trials": 6}, "trials must be"),
         ({"long_steps": -1}, "long_steps must be"),
         ({"seed": -1}, "seed must be"),
         ({"workers": 0}, "workers must be"),

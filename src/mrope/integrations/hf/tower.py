@@ -55,11 +55,12 @@ class DistinctFrames(Override):
             return _encode_remembering(stock, inputs, name, frames, settings.remembered)
         keys = _first_equal(frames)
         distinct: dict[Hashable, _Frame] = dict(zip(keys, frames, strict=True))
-        in_pieces = len(_cut(distinct)) > 1 and not why_not_repeated(self)
+        pieces = _cut(distinct)
+        in_pieces = len(pieces) > 1 and not why_not_repeated(self)
         if (not in_pieces and len(distinct) == len(frames)) or why_not_tower(self):
             return stock(*args, **kwargs)
         if in_pieces:
-            return _encode_in_pieces(stock, inputs, name, frames, keys)
+            return _encode_in_pieces(stock, inputs, name, frames, keys, pieces)
         features = _encode(stock, inputs, name, distinct)
         return _join_output([features[key] for key in keys])
 
@@ -176,12 +177,17 @@ def _encode_remembering(
 
 
 def _encode_in_pieces(
-    stock: Callable[..., Any], inputs: dict[str, Any], name: str, frames: list[_Frame], keys: list[int]
+    stock: Callable[..., Any],
+    inputs: dict[str, Any],
+    name: str,
+    frames: list[_Frame],
+    keys: list[int],
+    pieces: list[dict[Hashable, _Frame]],
 ) -> Any:
     """Each piece's features go straight into the whole output. Joining them would hold all of them twice."""
     sizes, output = [len(frame.pixels) for frame in frames], None
     slots: dict[Hashable, list[Any]] = defaultdict(list)
-    for piece in _cut(dict(zip(keys, frames, strict=True))):
+    for piece in pieces:
         for key, features in _encode(stock, inputs, name, piece).items():
             if output is None:
                 output = _enlarged(features, sum(sizes), sizes[0])
