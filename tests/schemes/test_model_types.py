@@ -62,7 +62,9 @@ def test_a_new_type_and_its_wrapper_would_be_found(tmp_path):
 
 def test_the_docs_name_every_type():
     page = (Path(__file__).parents[2] / "docs" / "families.md").read_text("utf-8")
-    assert [name for name in (*MODEL_TYPES, *INEXPRESSIBLE) if f"`{name}`" not in page] == []
+    served, refused = page.split("## Types that no scheme describes")
+    assert [name for name in MODEL_TYPES if f"`{name}`" not in served] == []
+    assert [name for name in INEXPRESSIBLE if f"- `{name}` " not in refused] == []
 
 
 @pytest.mark.parametrize("name", INEXPRESSIBLE)

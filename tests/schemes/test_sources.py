@@ -147,6 +147,7 @@ print(pytest.raises(ValueError, mrope.load, "owner/other").value)
             HF_HOME=str(tmp_path),
             HF_HUB_CACHE=str(tmp_path),
             HF_HUB_OFFLINE="0",
+            HF_HUB_ETAG_TIMEOUT="10",  # An inherited one can be too large for the HTTP client's selector.
             no_proxy="127.0.0.1",
         )
     assert "could not be fetched from the hub (ConnectError" in message
