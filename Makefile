@@ -56,8 +56,9 @@ gpu:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# Compiling every module of torch takes longer than compiling those that are imported.
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
 
 .venv-newest/bin/uv:

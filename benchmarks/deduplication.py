@@ -45,8 +45,12 @@ def answers(subject: Qwen, tokens: int, count: int = GROUP) -> tuple[Sample, lis
 
 def train_on_a_group(subject: Qwen) -> Results:
     tokens = ANSWER_TOKENS // subject.options.shrink
-    prompt, rows = answers(subject, tokens)
+    return train_on_completions(subject, *answers(subject, tokens))
+
+
+def train_on_completions(subject: Qwen, prompt: Sample, rows: list[Sample]) -> Results:
     batch = subject.batch(rows)
+    tokens = batch["input_ids"].shape[1] - prompt["input_ids"].shape[1]
 
     def loss(logits: torch.Tensor) -> torch.Tensor:
         return cross_entropy(logits[:, :-1].flatten(0, 1).float(), batch["input_ids"][:, -tokens:].flatten())
@@ -66,7 +70,7 @@ def with_prefix_grouper(subject: Qwen, prompt: Sample, batch: Sample, tokens: in
         return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
 
     model, length = tiny.twin(subject.stock), prompt["input_ids"].shape[1]
-    grouper = PrefixGrouper([[length, *[tokens] * GROUP]], subject.options.device)
+    grouper = PrefixGrouper([[length, *[tokens] * len(batch["input_ids"])]], subject.options.device)
     transformers.AttentionInterface.register(
         "grouped", lambda _, q, k, v, *__, **___: (grouper.forward(sdpa, q, k, v), None)
     )

@@ -10,7 +10,7 @@ import torch
 from transformers import DynamicCache
 
 import mrope
-from benchmarks.deduplication import Results, backward, compare
+from benchmarks.deduplication import Results, backward, compare, train_on_completions
 from benchmarks.meters import alternate, parse_options, prepare_heap
 from benchmarks.subjects import Qwen, Sample
 from benchmarks.timing import markdown_table
@@ -61,6 +61,14 @@ def train(subject: Qwen, samples: list[Sample]) -> Results:
 def group(subject: Qwen, random: Random, rows: int = 1, length: int = 1) -> Results:
     video = draw_video(subject, random, length)
     return train(subject, continuations(subject, random, video, rows * random.randint(5, 9), 90))
+
+
+def grouper(subject: Qwen, random: Random, rows: int = 1, length: int = 1) -> Results:
+    """prefix-grouper takes the place of stock, on completions of one length."""
+    video, tokens = draw_video(subject, random, length), random.randint(20, 90)
+    answers = [subject.followed_by_text(video, tokens, seed) for seed in range(rows * random.randint(5, 9))]
+    found = train_on_completions(subject, video, answers)
+    return found | {"stock": found["prefix-grouper"]}
 
 
 def nested(subject: Qwen, random: Random, rows: int = 1) -> Results:
@@ -164,6 +172,7 @@ def stream(subject: Qwen, random: Random, length: int = 1) -> Results:
 # Each with the sizes that it multiplies by ten, in turn.
 WORK = {
     "group": (group, ("rows", "length")),
+    "grouper": (grouper, ("rows", "length")),
     "nested": (nested, ("rows",)),
     "padded": (padded, ("rows",)),
     "packed": (packed, ("rows",)),
@@ -174,7 +183,7 @@ WORK = {
     "turn": (later_turn, ("length",)),
     "stream": (stream, ("length",)),
 }
-HEADER = ["Work", "Ten times the", "Stock, ms", "Ours, ms", "Speed-up", "Peak, MB", "Ours", "Rounds"]
+HEADER = ["Work", "Ten times the", "Baseline, ms", "Ours, ms", "Speed-up", "Peak, MB", "Ours", "Rounds"]
 
 
 def row(results: Results) -> list[object]:
