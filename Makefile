@@ -56,9 +56,8 @@ gpu:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-# Compiling every module of torch takes longer than compiling those that are imported.
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 
 .venv-newest/bin/uv:
